@@ -1,0 +1,142 @@
+"""Choosing a back end for a call, and joining its kernels to autograd and `torch.compile`.
+
+A kernel module, `<op>/cpu.py` or `<op>/gpu.py`, has three functions over an op's tensors (None
+where one is left out) and its integer options:
+
+    allocate(inputs, options)                           -> empty outputs
+    forward(inputs, options)                            -> outputs
+    backward(inputs, outputs, grads, wanted, options)   -> a gradient for each wanted input
+
+Outputs past the op's results are private to the module, and have no entry in `grads`.
+"""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+import torch
+from torch import Tensor
+
+Backend: TypeAlias = Literal["auto", "reference", "numba", "triton"]
+Inputs: TypeAlias = Sequence[Tensor | None]
+
+_Result = TypeVar("_Result")
+_KERNEL_FILES = {"numba": "cpu", "triton": "gpu"}
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+def resolve(backend: str, x: Tensor) -> str:
+    """The back end that runs an op on `x`."""
+    if backend not in ("auto", "reference", "numba", "triton"):
+        raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
+    if x.numel() == 0:
+        return "reference"
+    if backend == "auto":
+        if x.is_cpu:
+            return "numba"
+        return "triton" if x.is_cuda and _HAS_TRITON else "reference"
+    if backend == "numba" and not x.is_cpu:
+        raise ValueError(f"backend 'numba' needs CPU tensors, got {x.device}; use 'auto'")
+    if backend == "triton" and not _HAS_TRITON:
+        raise ValueError("backend 'triton' needs the triton package; use 'auto'")
+    return backend
+
+
+def state_dtype(dtype: torch.dtype) -> torch.dtype:
+    """States are never kept in half precision."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def run_reference(reference: Callable[..., _Result], x: Tensor, *args: Any) -> _Result:
+    """Call `reference(x, *args)` out of autocast's reach."""
+    with torch.autocast(x.device.type, enabled=False):
+        return reference(x, *args)
+
+
+def run_kernel(
+    op: str, backend: str, inputs: Inputs, options: Sequence[int] = (), results: int = 1
+) -> tuple[Tensor, ...]:
+    """Run the fused kernel of `op`, and return its `results` differentiable outputs."""
+    module = f"koss_plugins.ops._{op}.{_KERNEL_FILES[backend]}"
+    return _Fused.apply(module, tuple(options), results, *inputs)
+
+
+@functools.cache
+def _load(module: str) -> ModuleType:
+    """Numba and Triton are slow to import, so each waits until it is needed."""
+    return importlib.import_module(module)
+
+
+def _forward(module: str, inputs: Sequence[Tensor | None], options: Sequence[int]) -> list[Tensor]:
+    return _load(module).forward(inputs, options)
+
+
+def _backward(
+    module: str,
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    wanted: Sequence[bool],
+    options: Sequence[int],
+) -> list[Tensor]:
+    found = _load(module).backward(inputs, outputs, grads, wanted, options)
+    return [grad for grad, want in zip(found, wanted, strict=True) if want]
+
+
+_forward_op = torch.library.custom_op("koss_plugins::forward", _forward, mutates_args=())
+
+
+@_forward_op.register_fake
+def _(module: str, inputs: Inputs, options: Sequence[int]) -> list[Tensor]:
+    return _load(module).allocate(inputs, options)
+
+
+@torch.library.custom_op("koss_plugins::backward", mutates_args=())
+def _backward_op(
+    module: str,
+    inputs: Sequence[Tensor | None],
+    outputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    wanted: Sequence[bool],
+    options: Sequence[int],
+) -> list[Tensor]:
+    found = _backward(module, inputs, outputs, grads, wanted, options)
+    sources = (x for x, want in zip(inputs, wanted, strict=True) if want and x is not None)
+    # A custom op's results may not share memory, and must be what its fake promises.
+    return [
+        grad.to(x.dtype, copy=grad._is_view()).contiguous()
+        for grad, x in zip(found, sources, strict=True)
+    ]
+
+
+@_backward_op.register_fake
+def _(module: str, inputs: Inputs, outputs: Any, grads: Any, wanted: Any, options: Any) -> Any:
+    pairs = zip(inputs, wanted, strict=True)
+    return [x.new_empty(x.shape) for x, want in pairs if want and x is not None]
+
+
+class _Fused(torch.autograd.Function):
+    """Eager calls skip the custom ops, whose dispatch takes longer than a small kernel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, module: str, options: tuple[int, ...], results: int, *inputs: Tensor | None
+    ) -> tuple[Tensor, ...]:
+        run = _forward_op if torch.compiler.is_compiling() else _forward
+        outputs = run(module, inputs, options)
+        ctx.module, ctx.options, ctx.input_count = module, options, len(inputs)
+        ctx.wanted = [x is not None and x.requires_grad for x in inputs]
+        ctx.save_for_backward(*inputs, *outputs)
+        return tuple(outputs[:results])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("second derivatives need backend='reference'")
+        run = _backward_op if torch.compiler.is_compiling() else _backward
+        saved, count = ctx.saved_tensors, ctx.input_count
+        found = iter(run(ctx.module, saved[:count], saved[count:], grads, ctx.wanted, ctx.options))
+        return None, None, None, *[next(found) if want else None for want in ctx.wanted]

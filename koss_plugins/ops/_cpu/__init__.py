@@ -1,0 +1,1 @@
+"""What the Numba kernels share: SIMD vectors, tiles of lanes, and threads."""

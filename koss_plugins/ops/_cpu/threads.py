@@ -1,0 +1,60 @@
+"""Running a kernel on as many threads as `torch.get_num_threads()` allows.
+
+The threads come from Numba's `prange`, which on Linux shares torch's OpenMP pool. A pool of our
+own gains nothing, because torch's idle threads spin on the same cores.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+
+# Below this many multiply-adds, waking other threads costs more than it saves.
+_MIN_PARALLEL_WORK = 200_000
+
+_Share = ctypes.CFUNCTYPE(None, ctypes.c_int64)
+_pool_lock = threading.Lock()  # one of Numba's threading layers aborts on concurrent use
+_pool_owner = os.getpid()  # and OpenMP's threads don't survive a fork
+
+
+@numba.njit(parallel=True, nogil=True, cache=True)
+def _call_on_threads(share: Any, count: int) -> None:
+    """The only parallel function, as each one adds seconds to the first call."""
+    for index in numba.prange(count):
+        share(index)
+
+
+def run_in_parallel(kernel: Callable[..., None], items: int, work: int, *args: Any) -> None:
+    """Split `range(items)` over threads, calling `kernel(start, stop, *args)` on each part."""
+    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    count = min(threads, items)
+    worthwhile = count > 1 and work >= _MIN_PARALLEL_WORK and os.getpid() == _pool_owner
+    if not (worthwhile and _pool_lock.acquire(blocking=False)):
+        kernel(0, items, *args)
+        return
+
+    finished: list[int] = []
+    errors: list[BaseException] = []
+
+    def share(index: int) -> None:
+        try:
+            kernel(items * index // count, items * (index + 1) // count, *args)
+            finished.append(index)
+        except BaseException as error:  # ctypes would swallow it
+            errors.append(error)
+
+    try:
+        kernel(0, 0, *args)  # compile here: a pool thread's stack can be too small for LLVM
+        torch_threads = torch.get_num_threads()
+        numba.set_num_threads(threads)
+        torch.set_num_threads(torch_threads)  # starting Numba's pool resets OpenMP's count
+        _call_on_threads(_Share(share), count)
+    finally:
+        _pool_lock.release()
+    if len(finished) < count:
+        # Only a signal can stop a share outside its `try`.
+        raise errors[0] if errors else KeyboardInterrupt

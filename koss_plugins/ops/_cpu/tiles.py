@@ -1,0 +1,80 @@
+"""Moving `LANES` series at a time between a tensor and a time-major scratch tile.
+
+Series are numbered through `(batch, channels)` in order, so a narrow layer fills its vectors from
+several batch rows. Lanes past the last series are read as 0 and never written back.
+"""
+
+from typing import Any, TypeAlias
+
+import numba
+from torch import Tensor
+
+from koss_plugins.ops._cpu.simd import LANES
+
+Array: TypeAlias = Any
+
+# Compiled on first use for each precision, and kept on disk.
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+# Part of a kernel. It needs no entry point of its own, which shortens the first call.
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def count_tiles(series: int) -> int:
+    return -(-series // LANES)
+
+
+def as_array(tensor: Tensor | None, like: Tensor, ndim: int) -> Array:
+    """A C-contiguous array in the precision of `like`, with trailing axes added up to `ndim`.
+
+    None gives an empty array, so that optional arguments need no kernel of their own.
+    """
+    if tensor is None:
+        return like.new_empty((0,) * ndim).numpy()
+    array = tensor.detach().to(like.dtype).contiguous().numpy()
+    return array.reshape(array.shape + (1,) * (ndim - array.ndim))
+
+
+@helper
+def _copy(tensor: Array, index: int, tile: Array, into_tile: bool) -> None:
+    batch, steps, channels = tensor.shape
+    lane, (row, channel) = 0, divmod(index * LANES, channels)
+    while lane < LANES and row < batch:
+        width = min(LANES - lane, channels - channel)
+        # Unsigned offsets spare the test for negative indices, so that the copies vectorise.
+        here, there = numba.uintp(lane), numba.uintp(channel)
+        if width == 1 and into_tile:
+            for t in range(steps):
+                tile[t, here] = tensor[row, t, there]
+        elif width == 1:
+            for t in range(steps):
+                tensor[row, t, there] = tile[t, here]
+        elif into_tile:
+            for t in range(steps):
+                for i in range(numba.uintp(width)):
+                    tile[t, here + i] = tensor[row, t, there + i]
+        else:
+            for t in range(steps):
+                for i in range(numba.uintp(width)):
+                    tensor[row, t, there + i] = tile[t, here + i]
+        lane, row, channel = lane + width, row + 1, 0
+    if into_tile:
+        for t in range(steps):
+            for unused in range(lane, LANES):
+                tile[t, unused] = 0
+
+
+@helper
+def gather(tensor: Array, index: int, tile: Array) -> None:
+    """Fill `tile` (time, LANES) with tile number `index` of `tensor` (batch, time, channels).
+
+    An empty tensor leaves the tile as it is.
+    """
+    if tensor.size:
+        _copy(tensor, index, tile, numba.boolean(True))
+
+
+@helper
+def scatter(tile: Array, index: int, tensor: Array) -> None:
+    """The reverse of `gather`. An empty tensor takes nothing."""
+    if tensor.size:
+        _copy(tensor, index, tile, numba.boolean(False))

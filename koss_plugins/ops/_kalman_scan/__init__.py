@@ -1,0 +1,55 @@
+"""`kalman_scan`: checks its arguments and picks a back end."""
+
+from jaxtyping import Float
+from torch import Tensor
+
+from koss_plugins.ops._backend import Backend, resolve, run_kernel, run_reference, state_dtype
+from koss_plugins.ops._checks import check_network, check_sequence, check_tensor
+from koss_plugins.ops._kalman_scan import reference
+from koss_plugins.ops._weights import GainNetwork, StateSpace
+
+
+def kalman_scan(
+    x: Float[Tensor, "batch time channels"],
+    dx: Float[Tensor, "batch time channels"],
+    system: StateSpace,
+    network: GainNetwork,
+    *,
+    dt: Float[Tensor, "batch time"] | None = None,
+    segment_length: int = 16,
+    backend: Backend = "auto",
+) -> Float[Tensor, "batch time channels"]:
+    """The KOSS recurrence. For each channel, with `a = expm1(dt * A)` and `k = K * C`:
+
+        innovation[t] = x[t] - predictor . s
+        K[t] = network.gain([innovation[t], s])
+        h[t] = (1 + a (1 - k^2)) h[t-1] + K (dx[t] - a (1 - k) x[t])
+        y[t] = readout . h[t] + skip * x[t]
+
+    `s` is the state at the start of the segment, so `segment_length=1` is the exact closed loop.
+    `dx` is the change of `x` per step, and `dt >= 0` the elapsed time (1 if left out). The state
+    starts at zero and is at least float32; `y` has the precision of `x`.
+    """
+    check_sequence("x", x, "batch, time, channels", x.ndim == 3)
+    if segment_length < 1:
+        raise ValueError(f"segment_length must be at least 1, got {segment_length}")
+    channels, state_size = x.shape[2], system.A.shape[-1]
+    check_tensor("dx", dx, x.shape, x)
+    check_tensor("dt", dt, x.shape[:2], x)
+    for name, matrix in zip(StateSpace._fields[:4], system[:4], strict=True):
+        check_tensor(f"system.{name}", matrix, (channels, state_size), x)
+    check_tensor("system.skip", system.skip, (channels,), x)
+    check_network(network, 1 + state_size, state_size, x)
+
+    chosen = resolve(backend, x)
+    dtype, state = x.dtype, state_dtype(x.dtype)
+    system = StateSpace(*[weight.to(state) for weight in system])
+    network = GainNetwork(*[weight.to(state) for weight in network])
+    dt = None if dt is None else dt.to(state)
+    if chosen != "triton":  # which reads half precision as it is
+        x, dx = x.to(state), dx.to(state)
+    if chosen == "reference":
+        y = run_reference(reference.kalman_scan, x, dx, system, network, dt, segment_length)
+    else:
+        (y,) = run_kernel("kalman_scan", chosen, (x, dx, dt, *system, *network), [segment_length])
+    return y.to(dtype)

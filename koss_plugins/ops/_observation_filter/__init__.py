@@ -1,0 +1,61 @@
+"""`observation_filter`: checks its arguments and picks a back end."""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from koss_plugins.ops._backend import Backend, resolve, run_kernel, run_reference, state_dtype
+from koss_plugins.ops._checks import check_network, check_sequence, check_tensor
+from koss_plugins.ops._observation_filter import reference
+from koss_plugins.ops._weights import FilterDynamics, Filtered, GainNetwork
+
+
+def observation_filter(
+    x: Float[Tensor, "batch time"],
+    dynamics: FilterDynamics,
+    network: GainNetwork,
+    *,
+    mask: Bool[Tensor, "batch time"] | None = None,
+    dt: Float[Tensor, "batch time"] | None = None,
+    lower: Float[Tensor, "batch time"] | None = None,
+    upper: Float[Tensor, "batch time"] | None = None,
+    backend: Backend = "auto",
+) -> Filtered:
+    """A causal Kalman measurement update with a learned gain, on standardised values:
+
+        prior[t] = level and trend carried over dt, plus mix[t] . filtered[t - periods]
+        innovation[t] = x[t] - prior[t]
+        gain[t] = lower + (upper - lower) * network.gain([innovation[t], spread[t]])
+        filtered[t] = prior[t] + gain[t] * innovation[t]
+
+    Where `mask` is False the gain and the innovation are 0, whatever `x` holds. Left out, `dt` is
+    1 and the bounds are 0 and 1. The prior is confined to +-100. Results are at least float32.
+    """
+    check_sequence("x", x, "batch, time", x.ndim == 2)
+    rates, mix, periods = dynamics
+    if any(period < 1 for period in periods):
+        raise ValueError(f"dynamics.periods must be at least 1, got {periods}")
+    if mask is not None and mask.dtype != torch.bool:
+        raise TypeError(f"mask must be a boolean tensor, got {mask.dtype}")
+    for name, column in (("mask", mask), ("dt", dt), ("lower", lower), ("upper", upper)):
+        check_tensor(name, column, x.shape, x)
+    check_tensor("dynamics.rates", rates, (6,), x)
+    check_tensor("dynamics.mix", mix, (x.shape[1], len(periods)), x)
+    check_network(network, 2, 1, x)
+
+    chosen = resolve(backend, x)
+    state = state_dtype(x.dtype)
+    x, rates, mix = x.to(state), rates.to(state), mix.to(state)
+    network = GainNetwork(*[weight.to(state) for weight in network])
+    controls = [None if column is None else column.to(state) for column in (dt, lower, upper)]
+    if chosen != "reference":
+        inputs = (x, *controls, mask, rates, mix, *network)
+        return Filtered(*run_kernel("observation_filter", chosen, inputs, periods, results=4))
+
+    mask = torch.ones_like(x, dtype=torch.bool) if mask is None else mask
+    controls = [
+        x.new_full((), default).expand_as(x) if column is None else column
+        for column, default in zip(controls, (1, 0, 1), strict=True)
+    ]
+    dynamics = FilterDynamics(rates, mix, periods)
+    return run_reference(reference.observation_filter, x, mask, dynamics, network, *controls)

@@ -1,0 +1,67 @@
+"""The learned tensors that the fused ops take, under the names of their equations."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxtyping import Float
+from torch import Tensor
+from torch.nn.functional import linear
+
+
+class GainNetwork(NamedTuple):
+    """Two layers with a ReLU between them. The first input is the innovation."""
+
+    w1: Float[Tensor, "hidden inputs"]
+    b1: Float[Tensor, " hidden"]
+    w2: Float[Tensor, "outputs hidden"]
+    b2: Float[Tensor, " outputs"]
+
+    def gain(self, inputs: Float[Tensor, "*batch inputs"]) -> Float[Tensor, "*batch outputs"]:
+        """Evaluate the network and squash its output into (0, 1)."""
+        return linear(linear(inputs, self.w1, self.b1).relu(), self.w2, self.b2).sigmoid()
+
+
+class StateSpace(NamedTuple):
+    """The diagonal system of each channel of `kalman_scan`.
+
+    The scan is stable for `A <= 0` and `|C| <= 0.9`. `A` includes the learned step rate.
+    """
+
+    A: Float[Tensor, "channels state"]
+    C: Float[Tensor, "channels state"]
+    predictor: Float[Tensor, "channels state"]
+    readout: Float[Tensor, "channels state"]
+    skip: Float[Tensor, " channels"]
+
+
+class FilterDynamics(NamedTuple):
+    """How `observation_filter` carries its level, trend and spread from step to step.
+
+    `rates` holds six non-negative numbers; the last three are at most 1:
+
+    0. `level_decay`, 1. `trend_decay`, 2. `spread_growth`: per unit of elapsed time.
+    3. `level_share`, 4. `trend_share`: of each correction.
+    5. `spread_share`: how far the spread moves towards each innovation's size.
+
+    `mix[t, p]` weighs the filtered value `periods[p]` steps before step `t`.
+    """
+
+    rates: Float[Tensor, "6"]
+    mix: Float[Tensor, "time periods"]
+    periods: tuple[int, ...]
+
+
+class Filtered(NamedTuple):
+    """What `observation_filter` knows at each step."""
+
+    values: Float[Tensor, "batch time"]
+    gain: Float[Tensor, "batch time"]
+    innovation: Float[Tensor, "batch time"]
+    spread: Float[Tensor, "batch time"]
+    """The size that the innovation was expected to have. It grows over a gap."""
+
+
+def split_like(flat: Float[Tensor, " total"], weights: Sequence[Tensor]) -> list[Tensor]:
+    """Cut `flat` into views with the shapes of `weights`."""
+    parts = flat.split([weight.numel() for weight in weights])
+    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
