@@ -37,11 +37,14 @@ def resolve(backend: str, x: Tensor) -> str:
     if backend == "auto":
         if x.is_cpu:
             return "numba"
-        return "triton" if x.is_cuda and _HAS_TRITON else "reference"
+        fused = x.is_cuda and _HAS_TRITON and x.dtype != torch.float64
+        return "triton" if fused else "reference"
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend 'numba' needs CPU tensors, got {x.device}; use 'auto'")
     if backend == "triton" and not _HAS_TRITON:
         raise ValueError("backend 'triton' needs the triton package; use 'auto'")
+    if backend == "triton" and x.dtype == torch.float64:
+        raise ValueError("backend 'triton' takes float32, bfloat16 and float16; use 'auto'")
     return backend
 
 

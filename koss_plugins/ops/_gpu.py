@@ -1,0 +1,42 @@
+"""What the Triton kernels share: launching, and a few device functions."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], x: Tensor, *args: Any, **constants: Any) -> None:
+    """Start `kernel(x, *args)` on the device that holds `x`."""
+    if not (x.is_cuda or triton.knobs.runtime.interpret):
+        raise ValueError(f"backend 'triton' needs CUDA tensors, got {x.device}; use 'auto'")
+    with torch.cuda.device_of(x):
+        kernel[grid](x, *args, **constants)
+
+
+def contiguous(tensors: Any) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
+def padded(size: int, at_least: int = 1) -> int:
+    """The power of two that holds `size`, as Triton's blocks need."""
+    return max(at_least, 1 << (size - 1).bit_length())
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Read as float32, with 0 outside `mask`."""
+    return tl.load(pointers, mask, 0).to(tl.float32)
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    series = x * (1 + x / 2 * (1 + x / 3 * (1 + x / 4 * (1 + x / 5 * (1 + x / 6)))))
+    return tl.where(tl.abs(x) < 0.25, series, tl.exp(x) - 1)
+
+
+@triton.jit
+def relu(x: tl.tensor) -> tl.tensor:
+    return tl.where(x < 0, 0.0, x)  # unlike `maximum`, this keeps a NaN

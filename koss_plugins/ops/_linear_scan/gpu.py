@@ -1,0 +1,144 @@
+"""`linear_scan` in Triton.
+
+A program takes `LANES` series, numbered through (batch, channels), and walks time in tiles of
+`STEPS`. Where there are too few series to fill the GPU, time is split into chunks too: a first
+launch sums up each chunk as one step `(a, b)`, and a second starts each from those before it.
+The backward pass is the same scan, in reverse time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from koss_plugins.ops._gpu import contiguous, launch, load, padded
+
+_MAX_CHUNKS = 128
+
+
+@triton.jit
+def _compose(a1: tl.tensor, b1: tl.tensor, a2: tl.tensor, b2: tl.tensor) -> tl.tuple:
+    return a1 * a2, b1 * a2 + b2
+
+
+@triton.jit
+def _last_row(tile: tl.tensor) -> tl.tensor:
+    rows = tl.arange(0, tile.shape[0])[:, None]
+    return tl.sum(tl.where(rows == tile.shape[0] - 1, tile, 0.0), 0)
+
+
+@triton.jit
+def _scan(
+    a_ptr: tl.tensor,
+    b_ptr: tl.tensor,  # backward: the gradient of h
+    h0_ptr: tl.tensor,
+    out_ptr: tl.tensor,  # backward: the gradient of b
+    h_ptr: tl.tensor,  # backward only
+    grad_a_ptr: tl.tensor,  # backward only
+    summary_ptr: tl.tensor,  # (chunks, 2, series), if time is split
+    series: tl.tensor,
+    steps: tl.tensor,
+    channels: tl.tensor,
+    chunk_length: tl.tensor,
+    SUMMARISE: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    STEPS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
+    live = lane < series
+    origin = lane // channels * steps * channels + lane % channels
+    chunk = tl.program_id(1)
+    h0 = tl.zeros([LANES], tl.float32)
+    if h0_ptr is not None:
+        h0 = load(h0_ptr + lane, live)
+    state = tl.zeros([LANES], tl.float32)
+    decay = state + 1
+    if h_ptr is None and not SUMMARISE:
+        state = h0
+    if CHUNKS > 1 and not SUMMARISE:
+        earlier = tl.arange(0, CHUNKS)[:, None]
+        summary = summary_ptr + earlier * 2 * series + lane[None, :]
+        known = (earlier < chunk) & live[None, :]
+        decays, drives = tl.associative_scan(
+            (tl.load(summary, known, 1), tl.load(summary + series, known, 0)), 0, _compose
+        )
+        state = _last_row(decays * state[None, :] + drives)
+
+    for first in range(chunk * chunk_length, tl.minimum((chunk + 1) * chunk_length, steps), STEPS):
+        position = first + tl.arange(0, STEPS)[:, None]
+        inside = (position < steps) & live[None, :]
+        if h_ptr is None:
+            at = origin[None, :] + position.to(tl.int64) * channels
+            a = load(a_ptr + at, inside)
+        else:
+            at = origin[None, :] + (steps - 1 - position).to(tl.int64) * channels
+            a = load(a_ptr + at + channels, inside & (position > 0))
+            if not SUMMARISE:
+                before = load(h_ptr + at - channels, inside & (position < steps - 1))
+                before = tl.where(position == steps - 1, h0[None, :], before)
+        tile_decay, drive = tl.associative_scan((a, load(b_ptr + at, inside)), 0, _compose)
+        states = tile_decay * state[None, :] + drive
+        state = _last_row(states)
+        if SUMMARISE:
+            decay *= _last_row(tile_decay)
+        else:
+            tl.store(out_ptr + at, states, inside)
+            if h_ptr is not None:
+                tl.store(grad_a_ptr + at, states * before, inside)
+
+    if SUMMARISE:
+        tl.store(summary_ptr + chunk * 2 * series + lane, decay, live)
+        tl.store(summary_ptr + (chunk * 2 + 1) * series + lane, state, live)
+
+
+def _plan(series: int, steps: int) -> tuple[int, int, int, int]:
+    """Steps and lanes of a tile, its warps, and the length of a chunk."""
+    if series >= 32768:
+        return 8, 128, 1, steps
+    if series >= 4096:
+        return 16, 32, 1, steps
+    lanes = min(32, padded(series))
+    tile_steps = min(padded(steps), 2048 // lanes)
+    tiles = -(-steps // tile_steps)
+    chunks = 1 if tiles <= 12 else min(_MAX_CHUNKS, max(1, 512 * lanes // series))
+    return tile_steps, lanes, 4, -(-tiles // chunks) * tile_steps
+
+
+def _run(a: Tensor, *tensors: Tensor | None) -> None:
+    batch, steps = a.shape[:2]
+    series = a.numel() // steps
+    tile_steps, lanes, warps, chunk_length = _plan(series, steps)
+    chunks = -(-steps // chunk_length)
+    summary = a.new_empty((chunks, 2, series), dtype=torch.float32) if chunks > 1 else None
+    arguments = (a, *tensors, summary, series, steps, series // batch, chunk_length)
+    for summarise in (True, False) if chunks > 1 else (False,):
+        constants = summarise, padded(chunks), tile_steps, lanes
+        launch(_scan, (-(-series // lanes), chunks), *arguments, *constants, num_warps=warps)
+
+
+def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    a, b, _ = inputs
+    return [b.new_empty(b.shape, dtype=torch.promote_types(a.dtype, b.dtype))]
+
+
+def forward(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    outputs = allocate(inputs, options)
+    _run(*contiguous(inputs), outputs[0], None, None)
+    return outputs
+
+
+def backward(
+    inputs: Sequence[Any],
+    outputs: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    wanted: Sequence[bool],
+    options: Sequence[int],
+) -> list[Tensor | None]:
+    a, grad_h, h0 = contiguous((inputs[0], grads[0], inputs[2]))
+    grad_a, grad_b = torch.empty_like(a), torch.empty_like(a, dtype=inputs[1].dtype)
+    _run(a, grad_h, h0, grad_b, outputs[0], grad_a)
+    return [grad_a, grad_b, a[:, 0] * grad_b[:, 0] if wanted[2] else None]

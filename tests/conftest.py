@@ -1,0 +1,25 @@
+import importlib.util
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(params=["numba", "triton"])
+def kernel(request):
+    """A fused back end and its device. Without a GPU, Triton's interpreter runs the kernels."""
+    if importlib.util.find_spec(request.param) is None:
+        pytest.skip(f"{request.param} is not installed")
+    on_gpu = request.param == "triton" and torch.cuda.is_available()
+    return request.param, "cuda" if on_gpu else "cpu"
+
+
+@pytest.fixture
+def torch_threads():
+    """`torch.set_num_threads`, undone after the test."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
