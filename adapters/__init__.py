@@ -1,0 +1,1 @@
+"""The hosts' model classes. An adapter turns batches into windows and holds no model logic."""

@@ -1,0 +1,92 @@
+"""Refusing data that would give a wrong forecast without a word.
+
+The host hides names and dates from a model, so errors point at a series by its sorted position.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from koss_plugins.networks import NetworkConfig
+
+# A window's sum of squares must fit float32.
+LARGEST_VALUE = 1e16
+
+
+def _series(position: int) -> str:
+    return f"the series at position {position} (counting from 0, in sorted order of ids)"
+
+
+def _refuse_any(bad: Tensor, values: Tensor, dataset: Any, column: str, rule: str) -> None:
+    if bad.any():
+        row = int(bad.nonzero()[0])
+        position = int(dataset.indptr.searchsorted(row, side="right")) - 1
+        raise ValueError(
+            f"column {column!r} holds {float(values[row]):g} in row "
+            f"{row - dataset.indptr[position]} of {_series(position)}; {rule}"
+        )
+
+
+def check_values(
+    dataset: Any, covariates: Sequence[str], static: Sequence[str], config: NetworkConfig
+) -> None:
+    """Observed rows hold no inf, and control columns are within their ranges."""
+
+    def column(name: str) -> Tensor:
+        return dataset.temporal[:, dataset.temporal_cols.get_loc(name)]
+
+    mask = column("available_mask")
+    _refuse_any((mask != 0) & (mask != 1), mask, dataset, "available_mask", "it must be 0 or 1")
+    observed = mask > 0
+    size_rule = f"values must be finite and at most {LARGEST_VALUE:g} in size"
+    for name in (dataset.temporal_cols[dataset.y_idx], *covariates):
+        too_large = observed & (column(name).abs() > LARGEST_VALUE)
+        advice = f"{size_rule}, or have available_mask=0"
+        _refuse_any(too_large, column(name), dataset, name, advice)
+    for name in static:
+        too_large = dataset.static[:, dataset.static_cols.get_loc(name)].abs() > LARGEST_VALUE
+        if too_large.any():
+            position = int(too_large.nonzero()[0])
+            raise ValueError(f"static column {name!r} of {_series(position)}: {size_rule}")
+
+    controls = {field: column(name) for field, name in config.control_columns.items()}
+    ranges = config.control_ranges(controls)
+    for field, values in controls.items():
+        low, high = ranges[field]
+        rule = (
+            "a time step can't be negative"
+            if field == "dt"
+            else "gain bounds must keep 0 <= lower <= upper <= 1"
+        )
+        _refuse_any(
+            observed & ((values < low) | (values > high)),
+            values,
+            dataset,
+            config.control_columns[field],
+            f"{rule} (local_scaler_type rescales this column too; use scaler_type instead)",
+        )
+
+
+def check_histories(dataset: Any, input_size: int, steps_from_end: Tensor) -> None:
+    """Each window that ends so many steps before the end of a series holds an observation.
+
+    Cutoffs before a series' first observation pass, as the host makes those for ragged data and
+    for in-sample forecasts. The latest cutoff passes only if it is before the series' first row.
+    """
+    mask = dataset.temporal[:, dataset.temporal_cols.get_loc("available_mask")] > 0
+    seen = torch.nn.functional.pad(mask.cumsum(0), (1, 0))
+    borders = torch.as_tensor(dataset.indptr, dtype=torch.int64)[:, None]
+    first, end = borders[:-1], borders[1:]
+    cutoff = (end - steps_from_end).maximum(first)
+    empty = seen[cutoff] == seen[(cutoff - input_size).maximum(first)]
+    needed = (seen[cutoff] > seen[first]) | (steps_from_end == steps_from_end.min())
+    bad = empty & needed & (cutoff > first)
+    if bad.any():
+        position, window = bad.nonzero()[0].tolist()
+        raise ValueError(
+            f"{_series(position)} has no observation in the {input_size} steps before its row "
+            f"{int(cutoff[position, window] - first[position])}, so there is nothing to forecast "
+            "from; raise input_size or leave the series out"
+        )

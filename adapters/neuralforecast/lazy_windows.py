@@ -1,0 +1,74 @@
+"""Training windows that are cut only once they are drawn.
+
+At every step NeuralForecast copies each window of each series in the batch, and then keeps a few.
+That takes far longer than our networks do.
+"""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+
+class _PerWindow:
+    """Indexed by window number, as the host indexes its own tensor of every window."""
+
+    def __init__(self, view: Tensor, by_series: bool) -> None:
+        self.view, self.by_series, self.device = view, by_series, view.device
+
+    def __getitem__(self, index: Int[Tensor, " drawn"]) -> Tensor:
+        if not self.by_series:
+            return self.view.movedim(0, -1)[index]
+        per_series = self.view.shape[1]
+        return self.view[index // per_series, index % per_series]
+
+
+class _MeanPerWindow(_PerWindow):
+    def __getitem__(self, index: Int[Tensor, " drawn"]) -> Tensor:
+        return super().__getitem__(index).mean(1, keepdim=True)
+
+
+class LazyWindows:
+    """A mixin for a NeuralForecast `BaseModel`. It overrides a private method of the host."""
+
+    def _create_windows(self: Any, batch: dict[str, Any], step: str) -> tuple[Any, ...]:
+        if step != "train":
+            return super()._create_windows(batch, step)  # type: ignore[misc]
+        temporal, columns = batch["temporal"], batch["temporal_cols"]
+        held_out, span = self.val_size + self.test_size, self.input_size + self.h
+        temporal = self.padder_train(temporal[..., :-held_out] if held_out else temporal)
+        if temporal.shape[-1] < span:
+            raise ValueError(
+                "Time series is too short for training, consider setting a smaller input size or "
+                "set start_padding_enabled=True"
+            )
+        by_series = not self.MULTIVARIATE
+
+        def windows_of(x: Float[Tensor, "series *columns time"]) -> Tensor:
+            """A view: (series, window, step, *columns), and a last axis of 1 if univariate."""
+            view = x.unfold(-1, span, self.step_size).movedim((-2, -1), (1, 2))
+            return view[..., None] if by_series else view
+
+        weights = None
+        if "sample_weight" in columns:
+            at = columns.get_loc("sample_weight")
+            weights = _MeanPerWindow(windows_of(temporal[:, at])[:, :, self.input_size :], by_series)
+            temporal = torch.cat([temporal[:, :at], temporal[:, at + 1 :]], dim=1)
+            columns = columns.delete(at)
+
+        mask = temporal[:, columns.get_loc("available_mask")]
+        seen = (mask if by_series else mask.sum(0, keepdim=True)).cumsum(-1, dtype=torch.int64)
+        seen = torch.nn.functional.pad(seen, (1, 0)).unfold(-1, span + 1, self.step_size)
+        start, cutoff, end = seen[..., 0], seen[..., self.input_size], seen[..., span]
+        least_in = max(1, int(self.input_size * self.min_insample_fraction * self.n_series))
+        least_out = max(1, int(self.h * self.min_outsample_fraction * self.n_series))
+        usable = ((cutoff - start >= least_in) & (end - cutoff >= least_out)).flatten().nonzero()
+        if not len(usable):
+            raise ValueError("No windows available for training")
+
+        static = batch.get("static")
+        if static is not None and by_series:
+            static = _PerWindow(static[:, None].expand(-1, seen.shape[1], -1), by_series)
+        windows = _PerWindow(windows_of(temporal), by_series)
+        return windows, static, batch.get("static_cols"), usable[:, 0], weights, columns

@@ -1,0 +1,75 @@
+"""The public NeuralForecast classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from koss_plugins.adapters.neuralforecast.arguments import named_arguments
+from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
+from koss_plugins.layers.derivative import DerivativeKind
+from koss_plugins.networks import KOSSConfig
+from koss_plugins.ops import Backend
+
+
+class KOSS(NeuralForecastAdapter):
+    """A state-space forecaster whose selection is a Kalman gain (Wang et al., arXiv 2512.16723).
+
+    Args:
+        h: Steps to forecast.
+        input_size: Steps of history in a window.
+        hidden_size: Channels of a block.
+        state_size: States per channel.
+        n_layers: Number of blocks.
+        head_size: Width of the head's hidden layer.
+        patch_length: Time steps per token. None is `input_size // 6`, within 1 to 16.
+        dropout: Share of the head's inputs dropped in training.
+        omega_cutoff: Where the derivative's pass band ends, in radians per token.
+        derivative: "spectral", or the local "wavelet".
+        segment_length: Tokens for which the gain sees one state. 1 is the exact closed loop.
+        gain_hidden_size: Width of the gain networks.
+        gain_warmup_steps: Training steps for which the blocks' gain is held at 0.5.
+        gain_l2: Weight of the penalty on the gain networks.
+        gain_bounds: Least and greatest gain of the observation filter, each a number or the name
+            of a column.
+        dt_column: The column that holds the time since the previous row, if that varies.
+        backend: "auto", "reference", "numba" or "triton".
+        loss: Any NeuralForecast loss. None is MAE.
+        learning_rate: Peak rate of AdamW.
+        weight_decay: AdamW's decay, on linear layers only.
+        max_steps: Training steps.
+        windows_batch_size: Windows per training step.
+        **host_arguments: What every NeuralForecast model takes, such as `futr_exog_list`,
+            `scaler_type` and the arguments of Lightning's `Trainer`.
+    """
+
+    config_class = KOSSConfig
+
+    def __init__(
+        self,
+        h: int,
+        input_size: int,
+        *,
+        hidden_size: int = KOSSConfig.hidden_size,
+        state_size: int = KOSSConfig.state_size,
+        n_layers: int = KOSSConfig.n_layers,
+        head_size: int = KOSSConfig.head_size,
+        patch_length: int | None = KOSSConfig.patch_length,
+        dropout: float = KOSSConfig.dropout,
+        omega_cutoff: float = KOSSConfig.omega_cutoff,
+        derivative: DerivativeKind = KOSSConfig.derivative,
+        segment_length: int = KOSSConfig.segment_length,
+        gain_hidden_size: int = KOSSConfig.gain_hidden_size,
+        gain_warmup_steps: int = KOSSConfig.gain_warmup_steps,
+        gain_l2: float = KOSSConfig.gain_l2,
+        gain_bounds: Sequence[float | str] = KOSSConfig.gain_bounds,
+        dt_column: str | None = KOSSConfig.dt_column,
+        backend: Backend = KOSSConfig.backend,
+        loss: nn.Module | None = None,
+        learning_rate: float = KOSSConfig.recipe.learning_rate,
+        weight_decay: float = KOSSConfig.recipe.weight_decay,
+        max_steps: int = KOSSConfig.recipe.max_steps,
+        windows_batch_size: int = KOSSConfig.recipe.windows_batch_size,
+        **host_arguments: Any,
+    ) -> None:
+        super().__init__(**named_arguments(locals()), **host_arguments)

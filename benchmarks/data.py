@@ -1,0 +1,95 @@
+"""The benchmark tasks: loading, splitting, scaling and damaging their data."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+DAMAGES = ("clean", "gaps", "spikes")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    input_size: int
+    horizon: int
+    stride: int
+    split: tuple[int, int, int] | None = None  # None is 70 / 10 / 20%
+    target: str | None = None  # the other columns are then future covariates
+
+
+TASKS = {
+    task.name: task
+    for task in (
+        Task("ETTh1", 336, 96, 1, split=(8640, 2880, 2880)),
+        Task("ETTh2", 336, 96, 1, split=(8640, 2880, 2880)),
+        Task("ETTm1", 336, 96, 7, split=(34560, 11520, 11520)),
+        Task("weather", 336, 96, 13),
+        Task("traffic_20", 336, 96, 5),
+        Task("los_speed", 96, 12, 1),
+        Task("national_illness", 104, 24, 1),
+        Task("epf_NP", 168, 24, 1, target="OT"),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Z-scored on the training part. Arrays are (time, series)."""
+
+    clean: np.ndarray
+    covariates: pd.DataFrame
+    validation_start: int
+    test_start: int
+
+    def frame(self, damage: str = "clean", seed: int = 0) -> pd.DataFrame:
+        """NeuralForecast's long format. Gaps are masked and forward-filled."""
+        values, mask = apply_damage(self.clean, damage, np.random.default_rng(seed))
+        steps, series = values.shape
+        columns = {
+            "unique_id": np.repeat(np.arange(series), steps),
+            "ds": np.tile(np.arange(steps), series),
+            "y": values.T.ravel(),
+            "available_mask": mask.T.ravel().astype(float),
+        }
+        return pd.DataFrame(columns | {k: np.tile(v, series) for k, v in self.covariates.items()})
+
+
+def read_table(folder: Path, name: str) -> pd.DataFrame:
+    """`name.csv` with a header, or `name.txt` with spaces and none. Either may be compressed."""
+    paths = sorted([*folder.glob(f"{name}.csv*"), *folder.glob(f"{name}.txt*")])
+    if not paths:
+        raise FileNotFoundError(f"{folder} has no {name}.csv or {name}.txt; set --data")
+    if ".txt" in paths[0].suffixes:
+        return pd.read_csv(paths[0], sep=r"\s+", header=None)
+    table = pd.read_csv(paths[0], encoding_errors="replace")
+    return table.drop(columns="date", errors="ignore")
+
+
+def load(folder: Path, task: Task) -> Dataset:
+    table = read_table(folder, task.name).astype(float)
+    rows = len(table)
+    train, test = int(0.7 * rows), int(0.2 * rows)
+    train, validation, test = task.split or (train, rows - train - test, test)
+    if rows < train + validation + test or table.isna().any(axis=None):
+        raise ValueError(f"{task.name} has missing cells or too few rows ({rows})")
+    table = table[: train + validation + test]
+    table = (table - table[:train].mean()) / table[:train].std(ddof=0)
+    targets = table[[task.target]] if task.target else table
+    return Dataset(targets.to_numpy(), table.drop(columns=targets.columns), train, train + validation)
+
+
+def apply_damage(
+    clean: np.ndarray, damage: str, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The damaged values, and where they were observed."""
+    observed = np.ones(clean.shape, bool)
+    if damage == "gaps":
+        for start, series in np.argwhere(random.random(clean.shape) < 0.018):
+            observed[start : start + random.integers(1, 25), series] = False
+        return pd.DataFrame(clean).where(observed).ffill().fillna(0).to_numpy(), observed
+    if damage == "spikes":
+        sizes = random.choice([-1, 1], clean.shape) * random.uniform(4, 8, clean.shape)
+        return clean + sizes * (random.random(clean.shape) < 0.03), observed
+    return clean, observed

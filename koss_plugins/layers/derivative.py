@@ -1,0 +1,39 @@
+"""The spectral differentiation unit (SDU), and its wavelet alternative."""
+
+from typing import Literal, TypeAlias
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from koss_plugins.ops import spectral_derivative, wavelet_derivative
+
+DerivativeKind: TypeAlias = Literal["spectral", "wavelet"]
+
+_LONGEST_MATRIX = 256
+
+
+class Derivative(nn.Module):
+    """The change per step of each channel. On a short sequence it is one matrix product."""
+
+    matrix: Tensor | None
+
+    def __init__(self, length: int, kind: DerivativeKind, cutoff: float) -> None:
+        super().__init__()
+        self.kind, self.cutoff = kind, cutoff
+        matrix = None
+        if length <= _LONGEST_MATRIX:
+            matrix = self._differentiate(torch.eye(length)).contiguous()
+        self.register_buffer("matrix", matrix, persistent=False)
+
+    def _differentiate(self, x: Tensor) -> Tensor:
+        if self.kind == "wavelet":
+            return wavelet_derivative(x, dim=-2)
+        return spectral_derivative(x, self.cutoff, dim=-2)
+
+    def forward(
+        self, x: Float[Tensor, "batch time channels"]
+    ) -> Float[Tensor, "batch time channels"]:
+        if self.matrix is None:
+            return self._differentiate(x)
+        return torch.bmm(self.matrix.expand(len(x), -1, -1), x)

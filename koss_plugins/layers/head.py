@@ -1,0 +1,60 @@
+"""The direct multi-step head, which also undoes the normalisation."""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from koss_plugins.layers.normalisation import Standardised
+from koss_plugins.layers.shortcut import LinearShortcut
+
+
+class Head(nn.Module):
+    """Adds a learned correction to the linear shortcut, and gives `extras` more outputs a step."""
+
+    typical_error: Tensor
+    typical_scale: Tensor
+
+    def __init__(
+        self, input_size: int, horizon: int, features: int, width: int, extras: int, dropout: float
+    ) -> None:
+        super().__init__()
+        self.shortcut = LinearShortcut(input_size, horizon)
+        self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(features, width), nn.GELU())
+        self.output = nn.Linear(width, (1 + extras) * horizon)
+        self.register_buffer("typical_error", torch.ones(horizon))
+        self.register_buffer("typical_scale", torch.ones(()))
+        with torch.no_grad():
+            self.output.bias.zero_()
+            self.output.weight[:horizon] = 0  # the forecast starts as the shortcut's
+            self.output.weight[horizon:] *= 0.1  # not 0, or a mixture's parts would stay equal
+
+    def calibrate(
+        self,
+        history: Standardised,
+        target: Float[Tensor, "*batch horizon"],
+        observed: Bool[Tensor, "*batch horizon"],
+    ) -> None:
+        errors = self.shortcut.calibrate(history, target, observed)
+        if len(errors):
+            # A median would be 0 for intermittent series, and one outlier would rule a mean.
+            typical = errors.abs().clamp(max=3).nanmean(0).nan_to_num(1.0)
+            self.typical_error.copy_(typical.clamp(min=0.01))
+            self.typical_scale.copy_(history.scale[~history.is_flat].median())
+
+    def forward(
+        self, history: Standardised, features: Float[Tensor, "*batch features"]
+    ) -> tuple[
+        Float[Tensor, "*batch horizon"],
+        Float[Tensor, "*batch horizon"],
+        Float[Tensor, "*batch horizon extras"],
+    ]:
+        """The location and the unit of error, both on the data's scale, and the extra outputs."""
+        linear = self.shortcut(history.values)
+        outputs = self.output(self.hidden(features)).to(linear.dtype)
+        outputs = outputs.unflatten(-1, (-1, linear.shape[-1]))
+        location = history.shift + history.scale * (linear + outputs[..., 0, :])
+
+        # A flat window has no scale of its own, yet its future is still uncertain.
+        level = torch.where(history.shift == 0, torch.inf, history.shift.abs())
+        scale = torch.where(history.is_flat, level.minimum(self.typical_scale), history.scale)
+        return location, scale * self.typical_error, outputs[..., 1:, :].mT

@@ -1,0 +1,17 @@
+"""The forecasters as plain `nn.Module`s, free of any host."""
+
+from koss_plugins.networks.base import Network, NetworkConfig
+from koss_plugins.networks.koss import KOSSConfig, KOSSNetwork
+from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.window import Forecast, Shapes, Window
+
+__all__ = [
+    "Forecast",
+    "KOSSConfig",
+    "KOSSNetwork",
+    "Network",
+    "NetworkConfig",
+    "Recipe",
+    "Shapes",
+    "Window",
+]

@@ -1,0 +1,139 @@
+"""What the networks share: tokens in, a head out, and a first look at the training data."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_args
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from koss_plugins.layers.covariates import CovariateScaler
+from koss_plugins.layers.patches import PatchEmbedding, Patches
+from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.validation import check_choice, check_integer, check_number
+from koss_plugins.networks.window import Forecast, Shapes, Window
+from koss_plugins.ops import Backend
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig:
+    """The hyperparameters of every network. docs/models.md describes them."""
+
+    recipe: ClassVar[Recipe]
+
+    hidden_size: int = 32
+    state_size: int = 8
+    n_layers: int = 1
+    head_size: int = 128
+    patch_length: int | None = None
+    dropout: float = 0.1
+    backend: Backend = "auto"
+
+    def __post_init__(self) -> None:
+        check_integer("hidden_size", self.hidden_size, 1, 4096)
+        check_integer("state_size", self.state_size, 1, 128)
+        check_integer("n_layers", self.n_layers, 1, 64)
+        check_integer("head_size", self.head_size, 1, 8192)
+        if self.patch_length is not None:
+            check_integer("patch_length", self.patch_length, 1, 1024)
+        check_number("dropout", self.dropout, 0, 1, "[)")
+        check_choice("backend", self.backend, get_args(Backend))
+
+    @property
+    def control_columns(self) -> dict[str, str]:
+        """The user's column for each control field of `Window` that is in use."""
+        return {}
+
+    def control_ranges(self, controls: dict[str, Tensor]) -> dict[str, tuple[Tensor | float, ...]]:
+        """The least and greatest allowed value of each control field, given their values."""
+        return {}
+
+    def build(self, shapes: Shapes) -> "Network":
+        raise NotImplementedError
+
+
+class Tokeniser(nn.Module):
+    """Embeds patches of a series, its mask and its covariates. Series share every weight."""
+
+    def __init__(self, config: NetworkConfig, shapes: Shapes) -> None:
+        super().__init__()
+        length = config.patch_length or max(1, min(16, shapes.input_size // 6))
+        # Tokens run on through the horizon where something is known about it.
+        ahead = shapes.horizon if shapes.future_features else 0
+        self.patches = Patches(length, shapes.input_size, ahead)
+        self.past = CovariateScaler(shapes.past_features)
+        self.future = CovariateScaler(shapes.future_features)
+        self.static = CovariateScaler(shapes.static_features)
+        channels = 2 + 2 * (shapes.past_features + shapes.future_features)
+        self.embedding = PatchEmbedding(self.patches, channels, config.hidden_size)
+        if shapes.static_features:
+            self.static_embedding = nn.Linear(shapes.static_features, config.hidden_size)
+
+    def _timed(self, window: Window) -> list[tuple[CovariateScaler, Tensor]]:
+        """Covariates over time, with NaN at the masked steps, which may be padding."""
+        found = []
+        for scaler, x in ((self.past, window.past), (self.future, window.future)):
+            if x is not None:
+                mask = pad(window.mask, (0, x.shape[-1] - window.mask.shape[-1]), value=True)
+                found.append((scaler, torch.where(mask[:, :, None], x, torch.nan)))
+        return found
+
+    def calibrate(self, window: Window) -> None:
+        for scaler, x in self._timed(window):
+            scaler.calibrate(x)
+        if window.static is not None:
+            self.static.calibrate(window.static[..., None])
+
+    def forward(
+        self, values: Float[Tensor, "batch series input_size"], window: Window
+    ) -> Float[Tensor, "batch series count hidden_size"]:
+        series = torch.stack([values, (~window.mask).to(values.dtype)], dim=2)
+        tokens = self.embedding([series, *(s.two_views(x) for s, x in self._timed(window))])
+        if window.static is not None:
+            tokens = tokens + self.static_embedding(self.static(window.static[..., None]).mT)
+        return tokens
+
+
+class Network(nn.Module):
+    """Maps a `Window` to a `Forecast`. Call `calibrate` once before training."""
+
+    calibrated: Tensor
+
+    def __init__(self, config: NetworkConfig, shapes: Shapes) -> None:
+        super().__init__()
+        check_integer("input_size", shapes.input_size, 1)
+        check_integer("the horizon", shapes.horizon, 1)
+        self.shapes = shapes
+        self.tokeniser = Tokeniser(config, shapes)
+        self.register_buffer("calibrated", torch.tensor(False))
+
+    def forward(self, window: Window) -> Forecast:
+        raise NotImplementedError
+
+    def _calibrate(self, window: Window, target: Tensor, observed: Tensor) -> None:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def calibrate(
+        self,
+        window: Window,
+        target: Float[Tensor, "batch series horizon"],
+        observed: Bool[Tensor, "batch series horizon"],
+    ) -> None:
+        """Set what has a closed form, from training windows in random order and their futures."""
+        self.tokeniser.calibrate(window)
+        self._calibrate(window, target, observed)
+        self.calibrated.fill_(True)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor(FORMAT_VERSION)
+
+    def set_extra_state(self, state: Any) -> None:
+        if int(state) > FORMAT_VERSION:
+            raise ValueError(
+                f"this model was saved in format {int(state)}, and this release of koss_plugins "
+                f"reads up to format {FORMAT_VERSION}; upgrade the package"
+            )

@@ -1,0 +1,172 @@
+"""KOSS: an observation filter, then state-space blocks with a Kalman gain, then a head."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, get_args
+
+import torch
+from torch import Tensor, nn
+
+from koss_plugins.layers.derivative import Derivative, DerivativeKind
+from koss_plugins.layers.filter import ObservationFilter
+from koss_plugins.layers.head import Head
+from koss_plugins.layers.koss_block import KOSSBlock
+from koss_plugins.layers.normalisation import Standardised, standardise
+from koss_plugins.networks.base import Network, NetworkConfig
+from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.validation import check_choice, check_integer, check_number
+from koss_plugins.networks.window import Forecast, Shapes, Window
+
+_SURPRISE_WEIGHT = 0.3
+
+
+@dataclass(frozen=True, kw_only=True)
+class KOSSConfig(NetworkConfig):
+    """KOSS's hyperparameters. docs/models.md describes them."""
+
+    recipe: ClassVar[Recipe] = Recipe(
+        learning_rate=2e-3, max_steps=500, windows_batch_size=128, weight_decay=0.01
+    )
+
+    omega_cutoff: float = 1.5
+    derivative: DerivativeKind = "spectral"
+    segment_length: int = 16
+    gain_hidden_size: int = 8
+    gain_warmup_steps: int = 50
+    gain_l2: float = 0.0
+    gain_bounds: Sequence[float | str] = (0.0, 1.0)
+    dt_column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Just over pi, so that 3.142 and 3.15 pass for it.
+        check_number("omega_cutoff", self.omega_cutoff, 0, 3.15, "(]")
+        check_choice("derivative", self.derivative, get_args(DerivativeKind))
+        check_integer("segment_length", self.segment_length, 1)
+        check_integer("gain_hidden_size", self.gain_hidden_size, 2, 128)
+        check_integer("gain_warmup_steps", self.gain_warmup_steps, 0)
+        check_number("gain_l2", self.gain_l2, 0, math.inf, "[)")
+        if not isinstance(self.dt_column, str | None):
+            raise ValueError(f"dt_column must be a column's name or None, got {self.dt_column!r}")
+        if not isinstance(self.gain_bounds, tuple | list) or len(self.gain_bounds) != 2:
+            raise ValueError(
+                "gain_bounds must be a pair (lower, upper), each a number in [0, 1] or a "
+                f"column's name, got {self.gain_bounds!r}"
+            )
+        lower, upper = self.gain_bounds
+        if not isinstance(lower, str):
+            check_number("gain_bounds[0]", lower, 0, 1)
+        if not isinstance(upper, str):
+            check_number("gain_bounds[1]", upper, 0 if isinstance(lower, str) else lower, 1)
+
+    @property
+    def control_columns(self) -> dict[str, str]:
+        lower, upper = self.gain_bounds
+        sources = {"dt": self.dt_column, "gain_lower": lower, "gain_upper": upper}
+        return {field: source for field, source in sources.items() if isinstance(source, str)}
+
+    def control_ranges(self, controls: dict[str, Tensor]) -> dict[str, tuple[Tensor | float, ...]]:
+        lower, upper = (
+            controls[field] if isinstance(bound, str) else bound
+            for field, bound in zip(("gain_lower", "gain_upper"), self.gain_bounds, strict=True)
+        )
+        most = 1.0 if isinstance(upper, Tensor) else upper
+        return {"dt": (0.0, math.inf), "gain_lower": (0.0, most), "gain_upper": (lower, 1.0)}
+
+    def build(self, shapes: Shapes) -> "KOSSNetwork":
+        return KOSSNetwork(self, shapes)
+
+
+class KOSSNetwork(Network):
+    """Forecasts each series on its own, with weights shared by all."""
+
+    steps_trained: Tensor
+    typical_dt: Tensor
+
+    def __init__(self, config: KOSSConfig, shapes: Shapes) -> None:
+        super().__init__(config, shapes)
+        self.config = config
+        count = self.tokeniser.patches.count
+        self.filter = ObservationFilter(config.gain_hidden_size, config.backend)
+        self.blocks = nn.ModuleList(
+            KOSSBlock(
+                config.hidden_size,
+                config.state_size,
+                config.gain_hidden_size,
+                config.segment_length,
+                Derivative(count, config.derivative, config.omega_cutoff),
+                config.backend,
+            )
+            for _ in range(config.n_layers)
+        )
+        self.head = Head(
+            shapes.input_size,
+            shapes.horizon,
+            count * config.hidden_size,
+            config.head_size,
+            shapes.extras,
+            config.dropout,
+        )
+        self.register_buffer("steps_trained", torch.tensor(0))
+        self.register_buffer("typical_dt", torch.ones(()))
+
+    def _calibrate(self, window: Window, target: Tensor, observed: Tensor) -> None:
+        if window.dt is not None:
+            steps = window.dt[window.mask & (window.dt > 0)]
+            self.typical_dt.fill_(steps.median() if len(steps) else 1.0)
+        span, known = torch.cat([window.values, target], -1), torch.cat([window.mask, observed], -1)
+        self.filter.calibrate(span, known, self.shapes.input_size)
+        self.head.calibrate(self._filter(window, self._elapsed(window))[0], target, observed)
+
+    def _elapsed(self, window: Window) -> Tensor | None:
+        """Time steps in units of the typical one, as (batch * series, input_size)."""
+        if window.dt is None:
+            return None
+        return torch.where(window.mask, window.dt / self.typical_dt, 1).flatten(0, 1)
+
+    def _gain_bound(self, window: Window, column: Tensor | None, side: int) -> Tensor | None:
+        bound = self.config.gain_bounds[side]
+        if column is not None:
+            return torch.where(window.mask, column, side).flatten(0, 1)
+        if isinstance(bound, str):
+            raise ValueError(f"gain_bounds names the column {bound!r}, but the window lacks it")
+        return None if bound == side else torch.full_like(window.values, bound).flatten(0, 1)
+
+    def _filter(self, window: Window, dt: Tensor | None) -> tuple[Standardised, Tensor]:
+        raw = standardise(window.values, window.mask)
+        smoothed, surprise = self.filter(
+            raw.values.flatten(0, 1),
+            window.mask.flatten(0, 1),
+            dt,
+            self._gain_bound(window, window.gain_lower, side=0),
+            self._gain_bound(window, window.gain_upper, side=1),
+        )
+        # The first normalisation still had the spikes in it.
+        return raw.replace(smoothed.view_as(window.values)), surprise
+
+    def _gain_penalty(self, learned: Tensor) -> Tensor:
+        def size(w1: Tensor, w2: Tensor) -> Tensor:
+            return w1.square().sum() + w2.square().sum()
+
+        own = self.filter.network()
+        blocks = sum(size(block.w1, block.w2) for block in self.blocks)  # type: ignore[arg-type]
+        return self.config.gain_l2 * (size(own.w1, own.w2) + learned * blocks)
+
+    def forward(self, window: Window) -> Forecast:
+        if self.training:
+            self.steps_trained += 1
+        learned = self.steps_trained > self.config.gain_warmup_steps
+
+        dt = self._elapsed(window)
+        history, surprise = self._filter(window, dt)
+        tokens = self.tokeniser(history.values, window).flatten(0, 1)
+        patch_dt = None if dt is None else self.tokeniser.patches.cut(dt, fill=1.0).mean(-1)
+        for block in self.blocks:
+            tokens = block(tokens, learned, patch_dt)
+
+        penalty = _SURPRISE_WEIGHT * surprise
+        if self.config.gain_l2:
+            penalty = penalty + self._gain_penalty(learned)
+        features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
+        return Forecast(*self.head(history, features), penalty)

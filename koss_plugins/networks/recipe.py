@@ -1,0 +1,61 @@
+"""How a network is trained, in either host."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from koss_plugins.networks.validation import check_integer, check_number
+
+_WARMUP_SHARE = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """AdamW, with a linear warm-up and a cosine decay."""
+
+    learning_rate: float
+    max_steps: int
+    windows_batch_size: int
+    weight_decay: float
+    gradient_clip: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_number("learning_rate", self.learning_rate, 0, math.inf, "()")
+        check_integer("max_steps", self.max_steps, 0)
+        check_integer("windows_batch_size", self.windows_batch_size, 1)
+        check_number("weight_decay", self.weight_decay, 0, math.inf, "[)")
+
+    def optimizer(self, model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
+        """Only the weights of linear layers decay: state parameters, gains and biases don't."""
+        decayed = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)}
+        groups = [
+            {
+                "params": [p for p in model.parameters() if (id(p) in decayed) == decays],
+                "weight_decay": self.weight_decay * decays,
+            }
+            for decays in (True, False)
+        ]
+        return torch.optim.AdamW(groups, lr=self.learning_rate, fused=fused or None)
+
+    def schedule(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, partial(_rate, steps=self.max_steps))
+
+
+def _rate(step: int, steps: int) -> float:
+    warmup = (step + 1) / (_WARMUP_SHARE * steps + 1)
+    return min(warmup, (1 + math.cos(math.pi * step / max(steps, 1))) / 2)
+
+
+def objective(loss: Tensor, penalty: Tensor, has_units: bool) -> Tensor:
+    """The value of `loss`, with a gradient that doesn't depend on the data's units.
+
+    An error measure is divided by its own size, or Adam's epsilon would stop a fit on values near
+    1e-9 and the penalty would mean something else on each dataset. A log-likelihood needs no such
+    care.
+    """
+    size = loss.detach()
+    total = (loss / torch.where(size > 1e-30, size, 1) if has_units else loss) + penalty
+    return size + (total - total.detach())

@@ -1,0 +1,49 @@
+"""The records that pass between a host's adapter and a network."""
+
+from typing import NamedTuple
+
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+
+class Shapes(NamedTuple):
+    """The sizes that the data and the loss decide."""
+
+    input_size: int
+    horizon: int
+    past_features: int = 0
+    future_features: int = 0
+    static_features: int = 0
+    extras: int = 0
+    """Outputs per step besides the location: quantiles, or a distribution's parameters."""
+
+
+class Window(NamedTuple):
+    """A batch of histories, on any scale.
+
+    Where `mask` is False, nothing else at that step is read. In a covariate, NaN means missing.
+    The last three fields are control columns, which an adapter must pass on unscaled.
+    """
+
+    values: Float[Tensor, "batch series input_size"]
+    mask: Bool[Tensor, "batch series input_size"]
+    past: Float[Tensor, "batch series past_features input_size"] | None = None
+    future: Float[Tensor, "batch series future_features input_size+horizon"] | None = None
+    static: Float[Tensor, "batch series static_features"] | None = None
+    dt: Float[Tensor, "batch series input_size"] | None = None
+    gain_lower: Float[Tensor, "batch series input_size"] | None = None
+    gain_upper: Float[Tensor, "batch series input_size"] | None = None
+
+
+class Forecast(NamedTuple):
+    """A network's answer, on the scale of its window.
+
+    A quantile is `location + unit * extra`. A distribution is placed at `location` and stretched
+    by `unit`, so no adapter needs to know which of its parameters is which.
+    """
+
+    location: Float[Tensor, "batch series horizon"]
+    unit: Float[Tensor, "batch series horizon"]
+    extras: Float[Tensor, "batch series horizon extras"]
+    penalty: Float[Tensor, ""]
+    """The network's own term of the training objective."""
