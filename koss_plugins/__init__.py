@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from koss_plugins.adapters.neuralforecast import KOSS
+    from koss_plugins.adapters.neuralforecast import KOSS, TimePro
 
-__all__ = ["KOSS"]
+__all__ = ["KOSS", "TimePro"]
 
-_HOMES = {"KOSS": "koss_plugins.adapters.neuralforecast"}
+_HOMES = dict.fromkeys(__all__, "koss_plugins.adapters.neuralforecast")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,5 @@
 """Native NeuralForecast models."""
 
-from koss_plugins.adapters.neuralforecast.models import KOSS
+from koss_plugins.adapters.neuralforecast.models import KOSS, TimePro
 
-__all__ = ["KOSS"]
+__all__ = ["KOSS", "TimePro"]

@@ -20,6 +20,7 @@ _HOST_DEFAULTS = {
     "valid_batch_size": None,
     "start_padding_enabled": False,
 }
+_SERIES_PER_INFERENCE = 1024
 _SCALERS = (None, "identity", "standard", "revin", "robust", "minmax", "minmax1", "invariant")
 
 
@@ -42,11 +43,13 @@ def sort_arguments(
     recipe = dataclasses.replace(config.recipe, **{name: arguments[name] for name in _RECIPE})
     host = _HOST_DEFAULTS | {
         "val_check_steps": max(1, min(100, recipe.max_steps)),
-        "inference_windows_batch_size": 8 * recipe.windows_batch_size,
         "gradient_clip_val": recipe.gradient_clip,
     }
     host |= {name: value for name, value in arguments.items() if name in _HOST}
     _check_host_arguments(host)
+    series = host.get("n_series") or 1
+    host["windows_batch_size"] = recipe.windows_per_step(series)
+    host.setdefault("inference_windows_batch_size", max(1, _SERIES_PER_INFERENCE // series))
     if host["loss"] is None:
         host["loss"] = MAE()  # a default in the signature would be shared by all instances
 
@@ -62,6 +65,8 @@ def sort_arguments(
 def _check_host_arguments(host: dict[str, Any]) -> None:
     for name in ("h", "batch_size", "val_check_steps", "step_size"):
         check_integer(name, host.get(name, 1), 1)
+    if host.get("n_series") is not None:
+        check_integer("n_series", host["n_series"], 1)
     if host["input_size"] != -1:  # the host's way to ask for 3 * h
         check_integer("input_size", host["input_size"], 1)
     check_choice("scaler_type", host.get("scaler_type"), _SCALERS)

@@ -11,7 +11,7 @@ from torch import Tensor
 from koss_plugins.adapters.neuralforecast.arguments import sort_arguments
 from koss_plugins.adapters.neuralforecast.data_checks import check_histories, check_values
 from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
-from koss_plugins.adapters.neuralforecast.outputs import count_extras, distribution_frame, to_output
+from koss_plugins.adapters.neuralforecast.outputs import count_extras, distribution_frame, has_units, to_output
 from koss_plugins.networks import NetworkConfig, Shapes, Window
 from koss_plugins.networks.recipe import objective
 
@@ -39,7 +39,7 @@ class NeuralForecastAdapter(LazyWindows, BaseModel):
         super().__init__(**host)
         self.network_config, self.recipe = config, recipe
         features = self.hist_exog_size, self.futr_exog_size, self.stat_exog_size
-        shapes = Shapes(self.input_size, self.h, *features, count_extras(self.loss))
+        shapes = Shapes(self.input_size, self.h, *features, count_extras(self.loss), self.n_series)
         self.network = config.build(shapes)
         # The host's `forward` can return one tensor only. These wait here for the next step of it.
         self._penalty: Tensor | None = None
@@ -109,10 +109,25 @@ class NeuralForecastAdapter(LazyWindows, BaseModel):
         location = self.scaler.inverse_transform(location, x_shift=loc, x_scale=scale)
         return distribution_frame(location, unit * scale, self.loss)
 
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Any:
+        """Past `h`, the host misplaces a last round of fewer than `h` steps. Make it whole."""
+        short = self.n_predicts * self.h - self.test_size
+        if self.n_predicts == 1 or short <= 0:
+            return super().predict_step(batch, batch_idx)
+        batch["temporal"] = torch.nn.functional.pad(batch["temporal"], (0, short), value=torch.nan)
+        batch["temporal"][:, batch["temporal_cols"].get_loc("available_mask"), -short:] = 0
+        self.test_size += short
+        try:
+            return super().predict_step(batch, batch_idx)
+        finally:
+            self.test_size -= short
+
     # Checks on the data.
 
     def _check_exog(self, dataset: Any) -> None:
         super()._check_exog(dataset)
+        if self.MULTIVARIATE and dataset.n_groups != self.n_series:
+            raise ValueError(f"n_series is {self.n_series}, but the data has {dataset.n_groups} series")
         if isinstance(dataset, TimeSeriesDataset):
             covariates = self.hist_exog_list + self.futr_exog_list
             check_values(dataset, covariates, self.stat_exog_list, self.network_config)
@@ -163,7 +178,7 @@ class NeuralForecastAdapter(LazyWindows, BaseModel):
         loss = super().training_step(batch, batch_idx)
         penalty, self._penalty = self._penalty, None
         assert penalty is not None
-        return objective(loss, penalty, has_units=not self.loss.is_distribution_output)
+        return objective(loss, penalty, has_units(self.loss))
 
     def on_validation_end(self) -> None:
         """With early stopping, remember the best weights. The host would keep the last."""

@@ -8,7 +8,9 @@ from torch import nn
 from koss_plugins.adapters.neuralforecast.arguments import named_arguments
 from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
 from koss_plugins.layers.derivative import DerivativeKind
-from koss_plugins.networks import KOSSConfig
+from koss_plugins.layers.hyper_state_block import FusionKind
+from koss_plugins.layers.lags import Lags
+from koss_plugins.networks import KOSSConfig, TimeProConfig
 from koss_plugins.ops import Backend
 
 
@@ -22,7 +24,7 @@ class KOSS(NeuralForecastAdapter):
         state_size: States per channel.
         n_layers: Number of blocks.
         head_size: Width of the head's hidden layer.
-        patch_length: Time steps per token. None is `input_size // 6`, within 1 to 16.
+        patch_length: Time steps per token. None is `input_size // 6`, within 1 to 24.
         dropout: Share of the head's inputs dropped in training.
         omega_cutoff: Where the derivative's pass band ends, in radians per token.
         derivative: "spectral", or the local "wavelet".
@@ -69,7 +71,62 @@ class KOSS(NeuralForecastAdapter):
         learning_rate: float = KOSSConfig.recipe.learning_rate,
         weight_decay: float = KOSSConfig.recipe.weight_decay,
         max_steps: int = KOSSConfig.recipe.max_steps,
-        windows_batch_size: int = KOSSConfig.recipe.windows_batch_size,
+        windows_batch_size: int | None = KOSSConfig.recipe.windows_batch_size,
+        **host_arguments: Any,
+    ) -> None:
+        super().__init__(**named_arguments(locals()), **host_arguments)
+
+
+class TimePro(NeuralForecastAdapter):
+    """A multivariate forecaster with one state over variables and one over lags.
+
+    It is a variant of the model of Ma et al. (arXiv 2505.20774); docs/models.md says how they
+    differ. Arguments that are not listed here mean what they do for `KOSS`.
+
+    Args:
+        n_series: Number of series in the data.
+        state_size: Size of each of the two states, per series.
+        lags: Delays in raw time steps: the longest, a list, or "auto" to take 16 from the
+            autocorrelation of the training part.
+        rank: Width of the two factors of the variable correlation, above 50 series.
+        fusion: "outer" for the product of the two states, or "concat".
+        variable_branch: Whether series inform each other.
+        time_branch: Whether to keep the state over lags.
+        instance_norm: Whether to standardise each window by itself, or all as in training.
+        differencing: Whether to forecast changes and add them up.
+        gradient_checkpointing: Whether to recompute each block in the backward pass.
+        windows_batch_size: Windows per training step. None is `512 // n_series`, within 4 to 128.
+    """
+
+    MULTIVARIATE = True
+    config_class = TimeProConfig
+
+    def __init__(
+        self,
+        h: int,
+        input_size: int,
+        n_series: int,
+        *,
+        hidden_size: int = TimeProConfig.hidden_size,
+        state_size: int = TimeProConfig.state_size,
+        n_layers: int = TimeProConfig.n_layers,
+        head_size: int = TimeProConfig.head_size,
+        patch_length: int | None = TimeProConfig.patch_length,
+        dropout: float = TimeProConfig.dropout,
+        lags: Lags = TimeProConfig.lags,
+        rank: int = TimeProConfig.rank,
+        fusion: FusionKind = TimeProConfig.fusion,
+        variable_branch: bool = TimeProConfig.variable_branch,
+        time_branch: bool = TimeProConfig.time_branch,
+        instance_norm: bool = TimeProConfig.instance_norm,
+        differencing: bool = TimeProConfig.differencing,
+        gradient_checkpointing: bool = TimeProConfig.gradient_checkpointing,
+        backend: Backend = TimeProConfig.backend,
+        loss: nn.Module | None = None,
+        learning_rate: float = TimeProConfig.recipe.learning_rate,
+        weight_decay: float = TimeProConfig.recipe.weight_decay,
+        max_steps: int = TimeProConfig.recipe.max_steps,
+        windows_batch_size: int | None = TimeProConfig.recipe.windows_batch_size,
         **host_arguments: Any,
     ) -> None:
         super().__init__(**named_arguments(locals()), **host_arguments)

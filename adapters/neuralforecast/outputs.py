@@ -15,6 +15,11 @@ def _is_implicit(loss: Any) -> bool:
     return isinstance(loss, IQLoss | HuberIQLoss)
 
 
+def has_units(loss: Any) -> bool:
+    """All but log-likelihoods. ISQF is a distribution, but is scored by its CRPS."""
+    return not loss.is_distribution_output or getattr(loss, "distribution", None) == "ISQF"
+
+
 def count_extras(loss: Any) -> int:
     """A point loss needs the location alone."""
     outputs = loss.outputsize_multiplier

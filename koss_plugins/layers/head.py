@@ -7,6 +7,11 @@ from torch import Tensor, nn
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.layers.shortcut import LinearShortcut
 
+# Extra outputs have no closed-form start, and must reach a few units of error in a short fit.
+_EXTRAS_PACE = 4.0
+# Pulls the forecast towards the shortcut's, where the data gives little reason to leave it.
+_RESTRAINT = 1.0
+
 
 class Head(nn.Module):
     """Adds a learned correction to the linear shortcut, and gives `extras` more outputs a step."""
@@ -26,7 +31,7 @@ class Head(nn.Module):
         with torch.no_grad():
             self.output.bias.zero_()
             self.output.weight[:horizon] = 0  # the forecast starts as the shortcut's
-            self.output.weight[horizon:] *= 0.1  # not 0, or a mixture's parts would stay equal
+            self.output.weight[horizon:] *= 0.02  # not 0, or a mixture's parts would stay equal
 
     def calibrate(
         self,
@@ -47,14 +52,16 @@ class Head(nn.Module):
         Float[Tensor, "*batch horizon"],
         Float[Tensor, "*batch horizon"],
         Float[Tensor, "*batch horizon extras"],
+        Float[Tensor, ""],
     ]:
-        """The location and the unit of error, both on the data's scale, and the extra outputs."""
+        """The location, the unit of error, the extra outputs, and a penalty on the correction."""
         linear = self.shortcut(history.values)
         outputs = self.output(self.hidden(features)).to(linear.dtype)
         outputs = outputs.unflatten(-1, (-1, linear.shape[-1]))
-        location = history.shift + history.scale * (linear + outputs[..., 0, :])
+        correction, extras = outputs[..., 0, :], _EXTRAS_PACE * outputs[..., 1:, :].mT
+        location = history.shift + history.scale * (linear + correction)
 
         # A flat window has no scale of its own, yet its future is still uncertain.
         level = torch.where(history.shift == 0, torch.inf, history.shift.abs())
         scale = torch.where(history.is_flat, level.minimum(self.typical_scale), history.scale)
-        return location, scale * self.typical_error, outputs[..., 1:, :].mT
+        return location, scale * self.typical_error, extras, _RESTRAINT * correction.square().mean()

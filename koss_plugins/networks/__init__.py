@@ -3,6 +3,7 @@
 from koss_plugins.networks.base import Network, NetworkConfig
 from koss_plugins.networks.koss import KOSSConfig, KOSSNetwork
 from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.timepro import TimeProConfig, TimeProNetwork
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
 __all__ = [
@@ -13,5 +14,7 @@ __all__ = [
     "NetworkConfig",
     "Recipe",
     "Shapes",
+    "TimeProConfig",
+    "TimeProNetwork",
     "Window",
 ]

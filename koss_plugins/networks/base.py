@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from koss_plugins.layers.covariates import CovariateScaler
+from koss_plugins.layers.head import Head
 from koss_plugins.layers.patches import PatchEmbedding, Patches
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
@@ -60,7 +61,7 @@ class Tokeniser(nn.Module):
 
     def __init__(self, config: NetworkConfig, shapes: Shapes) -> None:
         super().__init__()
-        length = config.patch_length or max(1, min(16, shapes.input_size // 6))
+        length = config.patch_length or max(1, min(24, shapes.input_size // 6))
         # Tokens run on through the horizon where something is known about it.
         ahead = shapes.horizon if shapes.future_features else 0
         self.patches = Patches(length, shapes.input_size, ahead)
@@ -108,6 +109,14 @@ class Network(nn.Module):
         check_integer("the horizon", shapes.horizon, 1)
         self.shapes = shapes
         self.tokeniser = Tokeniser(config, shapes)
+        self.head = Head(
+            shapes.input_size,
+            shapes.horizon,
+            self.tokeniser.patches.count * config.hidden_size,
+            config.head_size,
+            shapes.extras,
+            config.dropout,
+        )
         self.register_buffer("calibrated", torch.tensor(False))
 
     def forward(self, window: Window) -> Forecast:

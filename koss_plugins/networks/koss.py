@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from koss_plugins.layers.derivative import Derivative, DerivativeKind
 from koss_plugins.layers.filter import ObservationFilter
-from koss_plugins.layers.head import Head
 from koss_plugins.layers.koss_block import KOSSBlock
 from koss_plugins.layers.normalisation import Standardised, standardise
 from koss_plugins.networks.base import Network, NetworkConfig
@@ -100,14 +99,6 @@ class KOSSNetwork(Network):
             )
             for _ in range(config.n_layers)
         )
-        self.head = Head(
-            shapes.input_size,
-            shapes.horizon,
-            count * config.hidden_size,
-            config.head_size,
-            shapes.extras,
-            config.dropout,
-        )
         self.register_buffer("steps_trained", torch.tensor(0))
         self.register_buffer("typical_dt", torch.ones(()))
 
@@ -165,8 +156,9 @@ class KOSSNetwork(Network):
         for block in self.blocks:
             tokens = block(tokens, learned, patch_dt)
 
-        penalty = _SURPRISE_WEIGHT * surprise
+        features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
+        location, unit, extras, penalty = self.head(history, features)
+        penalty = penalty + _SURPRISE_WEIGHT * surprise
         if self.config.gain_l2:
             penalty = penalty + self._gain_penalty(learned)
-        features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
-        return Forecast(*self.head(history, features), penalty)
+        return Forecast(location, unit, extras, penalty)

@@ -18,15 +18,20 @@ class Recipe:
 
     learning_rate: float
     max_steps: int
-    windows_batch_size: int
+    windows_batch_size: int | None
     weight_decay: float
     gradient_clip: float = 1.0
 
     def __post_init__(self) -> None:
         check_number("learning_rate", self.learning_rate, 0, math.inf, "()")
         check_integer("max_steps", self.max_steps, 0)
-        check_integer("windows_batch_size", self.windows_batch_size, 1)
+        if self.windows_batch_size is not None:
+            check_integer("windows_batch_size", self.windows_batch_size, 1)
         check_number("weight_decay", self.weight_decay, 0, math.inf, "[)")
+
+    def windows_per_step(self, series: int) -> int:
+        """Left as None, it falls as windows get wider, so that a step's cost stays about even."""
+        return self.windows_batch_size or max(4, min(128, 512 // series))
 
     def optimizer(self, model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
         """Only the weights of linear layers decay: state parameters, gains and biases don't."""

@@ -16,6 +16,8 @@ class Shapes(NamedTuple):
     static_features: int = 0
     extras: int = 0
     """Outputs per step besides the location: quantiles, or a distribution's parameters."""
+    series: int = 1
+    """Series in a window."""
 
 
 class Window(NamedTuple):

@@ -1,0 +1,64 @@
+"""Lag windows over raw time steps, at the end of each patch."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from koss_plugins.layers.patches import Patches
+from koss_plugins.layers.periods import autocorrelation
+
+Lags: TypeAlias = int | Sequence[int] | Literal["auto"]
+
+_AUTOMATIC_COUNT = 16
+_LONGEST_AUTOMATIC = 1024
+
+
+class Lagged(NamedTuple):
+    """Lag 1 is a patch's last value: lags count back from the step that follows it."""
+
+    values: Float[Tensor, "batch count series lags"]
+    reflected: Bool[Tensor, "count 1 lags"]
+    following: Float[Tensor, "batch count series"]
+    following_seen: Bool[Tensor, "batch count series"]
+
+
+class LagWindows(nn.Module):
+    lags: Tensor
+
+    def __init__(self, lags: Lags, patches: Patches, input_size: int) -> None:
+        super().__init__()
+        self.patches, self.input_size = patches, input_size
+        self.automatic = isinstance(lags, str)
+        if isinstance(lags, str):
+            lags = min(_AUTOMATIC_COUNT, input_size)
+        chosen = torch.tensor(lags) if isinstance(lags, Sequence) else torch.arange(int(lags)) + 1
+        if chosen.max() > input_size:
+            raise ValueError(f"lags must be from 1 to input_size={input_size}, got {lags!r}")
+        self.register_buffer("lags", chosen)
+
+    def calibrate(self, x: Float[Tensor, "*batch span"], mask: Bool[Tensor, "*batch span"]) -> None:
+        """Take the lags with the largest Yule-Walker coefficients, strongest first.
+
+        The autocorrelation itself also peaks at every echo of a true delay.
+        """
+        if not self.automatic:
+            return
+        longest = max(len(self.lags), min(self.input_size * 3 // 4, _LONGEST_AUTOMATIC))
+        r = autocorrelation(x, mask)[: longest + 1]
+        k = torch.arange(longest, device=r.device)
+        r = r * (1 - torch.arange(longest + 1).to(r) / x.shape[-1])  # keeps the matrix definite
+        toeplitz = r[(k - k[:, None]).abs()] + 0.1 * torch.eye(longest).to(r)
+        self.lags.copy_(torch.linalg.solve(toeplitz, r[1:]).abs().topk(len(self.lags)).indices + 1)
+
+    def forward(
+        self, x: Float[Tensor, "batch series time"], mask: Bool[Tensor, "batch series time"]
+    ) -> Lagged:
+        count, length, padding = self.patches.count, self.patches.length, self.patches.padding
+        ends = torch.arange(1, count + 1, device=x.device) * length - padding
+        ahead = (0, count * length - padding + 1 - self.input_size)
+        x, mask = (nn.functional.pad(column, ahead).mT for column in (x, mask))
+        sources = ends[:, None] - self.lags
+        return Lagged(x[:, sources.abs()].mT, sources[:, None] < 0, x[:, ends], mask[:, ends])

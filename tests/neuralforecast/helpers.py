@@ -1,0 +1,56 @@
+"""Small made-up panels, and quick fits on them."""
+
+import numpy as np
+import pandas as pd
+from neuralforecast import NeuralForecast
+
+from koss_plugins import KOSS
+
+H, INPUT_SIZE, PERIOD = 6, 36, 12
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+
+
+def season(steps, phase=0):
+    return np.sin(2 * np.pi * (np.arange(steps) + phase) / PERIOD)
+
+
+def long_frame(**columns):
+    """Each column is (series, time)."""
+    series, steps = columns["y"].shape
+    index = {"unique_id": np.repeat(np.arange(series), steps), "ds": np.tile(np.arange(steps), series)}
+    return pd.DataFrame(index | {name: np.ravel(values) for name, values in columns.items()})
+
+
+def panel(series=3, steps=300, noise=0.1, seed=0):
+    random = np.random.default_rng(seed)
+    waves = np.stack([10 * i + season(steps, 5 * i) for i in range(series)])
+    return long_frame(y=waves + noise * random.normal(size=waves.shape))
+
+
+def model(cls=KOSS, **settings):
+    small = {"h": H, "input_size": INPUT_SIZE, "max_steps": 20, "windows_batch_size": 64}
+    if cls.MULTIVARIATE:
+        small |= {"n_series": 3, "windows_batch_size": 24}
+    return cls(**small | QUIET | {"alias": "forecast", "accelerator": "cpu"} | settings)
+
+
+def fit(frame, cls=KOSS, static=None, val_size=0, **settings):
+    if cls.MULTIVARIATE:
+        settings.setdefault("n_series", frame["unique_id"].nunique())
+    forecaster = NeuralForecast(models=[model(cls, **settings)], freq=1)
+    forecaster.fit(frame, static_df=static, val_size=val_size)
+    return forecaster
+
+
+def backtest(frame, cls=KOSS, static=None, held_out=60, step_size=1, **settings):
+    """Forecasts of the last `held_out` steps, from a model that was fitted before them."""
+    if cls.MULTIVARIATE:
+        settings.setdefault("n_series", frame["unique_id"].nunique())
+    forecaster = NeuralForecast(models=[model(cls, **settings)], freq=1)
+    return forecaster.cross_validation(
+        frame, static, n_windows=None, test_size=held_out, step_size=step_size
+    )
+
+
+def mae(result, column="forecast"):
+    return float((result[column] - result["y"]).abs().mean())

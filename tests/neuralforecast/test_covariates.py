@@ -1,0 +1,64 @@
+"""Each kind of covariate must carry information that the history lacks."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.neuralforecast.helpers import H, backtest, fit, long_frame, mae, panel
+
+TRAINED = {"max_steps": 150, "learning_rate": 5e-3}
+
+
+def noise(shape=(3, 800), seed=0):
+    return np.random.default_rng(seed).normal(size=shape)
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(0, 1), (4e4, 3e3)])
+def test_a_future_covariate_of_any_scale(cls, shift, scale):
+    frame = long_frame(y=noise(), driver=shift + scale * noise())
+    assert mae(backtest(frame, cls, futr_exog_list=["driver"], **TRAINED)) < 0.4  # 0.8 without
+
+
+def test_a_historic_covariate(cls):
+    frame = long_frame(y=np.roll(noise(), H, axis=1), leader=noise())
+    assert mae(backtest(frame, cls, hist_exog_list=["leader"], **TRAINED)) < 0.4
+
+
+def test_a_categorical_covariate(cls):
+    kind = np.random.default_rng(0).integers(3, size=(3, 800))
+    frame = long_frame(y=np.array([0.0, 2, -1])[kind], kind=np.array(["a", "b", "c"])[kind])
+    categories = {"cat_exog_list": ["kind"], "categorical_cardinalities": {"kind": 3}}
+    assert mae(backtest(frame, cls, futr_exog_list=["kind"], **categories, **TRAINED)) < 0.4
+
+
+def test_a_static_covariate(cls):
+    """Series are random walks whose drift is too faint to read from a short window."""
+    drift = np.tile([0.5, -0.5], 4)
+    frame = long_frame(y=(noise((8, 500)) + drift[:, None]).cumsum(1))
+    static = pd.DataFrame({"unique_id": range(8), "drift": 1000 * drift})
+    blind = mae(backtest(frame, cls, input_size=3, **TRAINED))
+    informed = mae(backtest(frame, cls, static, input_size=3, stat_exog_list=["drift"], **TRAINED))
+    assert informed < 0.9 * blind
+
+
+def test_predict_reads_futr_df(cls):
+    forecaster = fit(long_frame(y=noise(), driver=noise()), cls, futr_exog_list=["driver"], **TRAINED)
+    future = forecaster.make_future_dataframe().assign(driver=noise(3 * H, seed=1))
+    assert np.corrcoef(forecaster.predict(futr_df=future)["forecast"], future["driver"])[0, 1] > 0.9
+
+
+def test_a_covariate_that_never_varied_in_training_is_ignored(cls):
+    forecaster = fit(panel().assign(flag=0.0), cls, futr_exog_list=["flag"])
+    future = forecaster.make_future_dataframe()
+    off, on = (forecaster.predict(futr_df=future.assign(flag=v))["forecast"] for v in (0.0, 1e6))
+    assert off.equals(on)
+
+
+def test_windows_without_weight_teach_nothing(cls):
+    """After step 400 the driver's effect is reversed, and those rows have no weight."""
+    driver, early = noise(), np.arange(800) < 400
+    frame = long_frame(y=driver * (2 * early - 1), driver=driver, sample_weight=np.tile(early, (3, 1)))
+    forecaster = fit(frame.astype({"sample_weight": float}), cls, futr_exog_list=["driver"], **TRAINED)
+    future = forecaster.make_future_dataframe().assign(driver=noise(3 * H, seed=1))
+    forecast = forecaster.predict(frame.query("ds < 400"), futr_df=future.assign(ds=future["ds"] - 400))
+    assert np.corrcoef(forecast["forecast"], future["driver"])[0, 1] > 0.8

@@ -1,0 +1,94 @@
+"""Point, quantile and distribution outputs, each on the right series and scale."""
+
+import numpy as np
+import pytest
+from neuralforecast.losses import pytorch as losses
+
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel, season
+
+SHIFTS, SCALES = np.array([[1000.0], [0.0], [-5e4]]), np.array([[1.0], [1e-3], [300.0]])
+
+
+def mixed_scales(steps=6000):
+    noise = np.random.default_rng(0).normal(size=(3, steps))
+    return long_frame(y=SHIFTS + SCALES * (3 * season(steps) + noise))
+
+
+def coverage(result, low="forecast-lo-80", high="forecast-hi-80"):
+    return result["y"].between(result[low], result[high]).groupby(result["unique_id"]).mean()
+
+
+@pytest.mark.parametrize("loss", [losses.MSE, losses.RMSE, losses.HuberLoss, losses.SMAPE])
+def test_point_losses(loss):
+    frame = panel().assign(y=lambda frame: frame["y"] + 5)
+    assert mae(backtest(frame, loss=loss())) < 0.11
+
+
+def test_a_single_quantile():
+    result = backtest(panel(), loss=losses.QuantileLoss(0.9), max_steps=100)
+    assert (result["y"] < result["forecast_ql0.9"]).mean() == pytest.approx(0.9, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda: losses.MQLoss(level=[80]),
+        lambda: losses.DistributionLoss("Normal", level=[80], num_samples=300),
+        lambda: losses.DistributionLoss("StudentT", level=[80], num_samples=300),
+        lambda: losses.DistributionLoss("ISQF", level=[80], num_samples=300),
+        lambda: losses.GMM(n_components=2, level=[80], num_samples=300),
+    ],
+    ids=["MQLoss", "Normal", "StudentT", "ISQF", "GMM"],
+)
+def test_intervals_cover_series_of_very_different_scales(cls, loss):
+    result = backtest(mixed_scales(), cls, held_out=1200, step_size=6, loss=loss(), max_steps=150)
+    np.testing.assert_allclose(coverage(result), 0.8, atol=0.05)
+
+
+def test_a_distribution_under_a_scaler_and_a_point_validation_loss(cls):
+    settings = {"valid_loss": losses.MAE(), "scaler_type": "robust", "max_steps": 100}
+    normal = losses.DistributionLoss("Normal", return_params=True)
+    forecaster = fit(mixed_scales(), cls, val_size=60, loss=normal, **settings)
+    spread = forecaster.predict().groupby("unique_id")["forecast-scale"].mean()
+    np.testing.assert_allclose(spread, SCALES[:, 0], rtol=0.3)
+    validation_error = forecaster.models[0].valid_trajectories[-1][1]
+    assert validation_error == pytest.approx(0.85 * SCALES.mean(), rel=0.25)
+
+
+def test_quantiles_never_cross():
+    result = backtest(panel(), loss=losses.MQLoss(quantiles=[0.9, 0.1, 0.5]), max_steps=1)
+    assert (result["forecast-lo-80.0"] <= result["forecast-median"]).all()
+    assert (result["forecast-median"] <= result["forecast-hi-80.0"]).all()
+
+
+def test_implicit_quantiles(cls):
+    frame = mixed_scales()
+    forecaster = fit(frame, cls, loss=losses.IQLoss(), max_steps=200)
+    result = forecaster.predict(quantiles=[0.1, 0.9])
+    width = (result["forecast_ql0.9"] - result["forecast_ql0.1"]).groupby(result["unique_id"]).mean()
+    np.testing.assert_allclose(width, 2 * 1.28 * SCALES[:, 0], rtol=0.35)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda: losses.DistributionLoss("Poisson"),
+        lambda: losses.DistributionLoss("NegativeBinomial"),
+        lambda: losses.DistributionLoss("Tweedie", rho=1.5),
+        lambda: losses.PMM(n_components=2),
+        lambda: losses.NBMM(n_components=2),
+    ],
+    ids=["Poisson", "NegativeBinomial", "Tweedie", "PMM", "NBMM"],
+)
+def test_count_distributions_find_the_rate(cls, loss):
+    rate = np.array([[10], [40], [400]]) * (1 + 0.7 * season(606))
+    counts = np.random.default_rng(0).poisson(rate[:, :600])
+    forecast = fit(long_frame(y=counts), cls, loss=loss(), max_steps=60).predict()["forecast"]
+    assert np.abs(forecast / rate[:, 600:].ravel() - 1).mean() < 0.2
+
+
+def test_bernoulli(cls):
+    events = np.tile(season(306) > 0.1, (3, 1))
+    loss = losses.DistributionLoss("Bernoulli")
+    forecast = fit(long_frame(y=events[:, :300] * 1.0), cls, loss=loss, max_steps=60).predict()
+    np.testing.assert_allclose(forecast["forecast"], events[:, 300:].ravel(), atol=0.1)

@@ -1,0 +1,94 @@
+"""Data as it really comes: a right forecast, or an error that names the cause."""
+
+import numpy as np
+import pytest
+from neuralforecast.losses.pytorch import DistributionLoss
+
+from tests.neuralforecast.helpers import H, backtest, fit, long_frame, mae, panel
+
+
+def with_gaps(frame, filler):
+    hidden = (frame["ds"] % 50 >= 44) | ((frame["unique_id"] == 1) & (frame["ds"] < 100))
+    frame = frame.assign(x=frame["y"].shift(-1, fill_value=0.0), available_mask=1.0 - hidden)
+    frame.loc[hidden, ["y", "x"]] = filler
+    return frame
+
+
+@pytest.mark.parametrize("settings", [{}, {"scaler_type": "revin"}, {"loss": "Normal"}], ids=str)
+def test_what_lies_under_the_mask_changes_nothing(cls, settings):
+    forecasts = []
+    for filler in (0.0, 1e30, np.nan, np.inf):
+        loss = {"loss": DistributionLoss("Normal")} if "loss" in settings else {}
+        frame = with_gaps(panel(), filler)
+        forecaster = fit(frame, cls, hist_exog_list=["x"], max_steps=5, **settings | loss)
+        forecasts.append(forecaster.predict()["forecast"])
+    assert forecasts[0].notna().all()
+    assert all(forecast.equals(forecasts[0]) for forecast in forecasts)
+
+
+def test_the_filter_bridges_gaps():
+    result = backtest(with_gaps(panel(), np.nan), max_steps=100).dropna(subset="y")
+    assert mae(result) < 0.11  # 0.08 is the noise
+
+
+def test_the_filter_rejects_spikes():
+    clean, random = panel(steps=600), np.random.default_rng(1)
+    spikes = random.choice([-5, 0, 5], len(clean), p=[0.015, 0.97, 0.015])
+    frame = clean.assign(y=clean["y"] + spikes)
+
+    def error(**settings):
+        result = backtest(frame, held_out=120, max_steps=100, **settings)
+        return mae(result.drop(columns="y").merge(clean))
+
+    assert error() < 0.11 < 0.13 < error(gain_bounds=(1, 1))
+
+
+@pytest.mark.parametrize("scale", [2.0**-30, 2.0**30])
+def test_the_units_of_the_data_dont_matter(cls, scale):
+    frame = panel()
+    scaled = fit(frame.assign(y=frame["y"] * scale), cls).predict()["forecast"] / scale
+    np.testing.assert_allclose(scaled, fit(frame, cls).predict()["forecast"], atol=1e-3)
+
+
+@pytest.mark.parametrize("others_vary", [False, True])
+def test_constant_and_all_zero_series(cls, others_vary):
+    y = np.array([[0.0], [7.3], [-1e9]]).repeat(100, axis=1)
+    y[2] *= 1 + others_vary * np.sin(np.arange(100)) / 2
+    forecast = fit(long_frame(y=y), cls).predict()["forecast"].to_numpy().reshape(3, H)
+    np.testing.assert_allclose(forecast[:2], y[:2, :H], rtol=1e-5, atol=1e-12)
+    assert np.isfinite(forecast).all()
+
+
+def test_a_history_shorter_than_the_window():
+    frame = panel()
+    forecast = fit(frame, max_steps=100).predict(frame.query("ds >= 282"))
+    truth = panel(steps=300 + H, noise=0).query("ds >= 300")["y"].to_numpy()
+    np.testing.assert_allclose(forecast["forecast"], truth, atol=0.45)
+
+
+def test_ragged_series():
+    frame = panel().query("unique_id != 1 or ds >= 200")
+    assert mae(backtest(frame, max_steps=60)) < 0.11
+
+
+@pytest.mark.parametrize("column", ["y", "x"])
+@pytest.mark.parametrize("value", [np.inf, -1e20])
+def test_inf_is_refused_with_its_place(cls, column, value):
+    frame = panel().assign(x=0.5)
+    forecaster = fit(frame, cls, hist_exog_list=["x"], max_steps=1)
+    frame.loc[300 + 17, column] = value
+    message = rf"column '{column}' holds .* in row 17 of the series at position 1"
+    with pytest.raises(ValueError, match=message):
+        forecaster.predict(frame)
+    with pytest.raises(ValueError, match=message):
+        fit(frame, cls, hist_exog_list=["x"])
+
+
+def test_a_window_with_no_observation_is_refused(cls):
+    frame = panel()
+    forecaster = fit(frame, cls, max_steps=1)
+    frame["available_mask"] = 1.0 - ((frame["unique_id"] == 2) & (frame["ds"] >= 264))
+    with pytest.raises(ValueError, match=r"position 2 .* no observation in the 36 steps before"):
+        forecaster.predict(frame)
+    frame.loc[600 + 264, "available_mask"] = 1.0
+    assert forecaster.predict(frame).query("unique_id == 2")["forecast"].between(19, 21).all()
