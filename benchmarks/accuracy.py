@@ -39,7 +39,9 @@ def score(model: Any, task: Task, dataset: Dataset, damage: str, split: str) -> 
     forecasts = forecaster.cross_validation(
         frame[frame["ds"] < end], n_windows=windows, step_size=task.stride, use_fitted=True
     )
-    error = forecasts["forecast"].to_numpy() - dataset.clean[forecasts["ds"], forecasts["unique_id"]]
+    error = (
+        forecasts["forecast"].to_numpy() - dataset.clean[forecasts["ds"], forecasts["unique_id"]]
+    )
     return {
         "mse": float(np.mean(error**2)),
         "mae": float(np.mean(np.abs(error))),

@@ -77,7 +77,9 @@ def load(folder: Path, task: Task) -> Dataset:
     table = table[: train + validation + test]
     table = (table - table[:train].mean()) / table[:train].std(ddof=0)
     targets = table[[task.target]] if task.target else table
-    return Dataset(targets.to_numpy(), table.drop(columns=targets.columns), train, train + validation)
+    return Dataset(
+        targets.to_numpy(), table.drop(columns=targets.columns), train, train + validation
+    )
 
 
 def apply_damage(

@@ -41,7 +41,7 @@ def sort_arguments(
 
     config = config_class(**{name: arguments[name] for name in own})
     recipe = dataclasses.replace(config.recipe, **{name: arguments[name] for name in _RECIPE})
-    host = _HOST_DEFAULTS | {
+    host: dict[str, Any] = _HOST_DEFAULTS | {
         "val_check_steps": max(1, min(100, recipe.max_steps)),
         "gradient_clip_val": recipe.gradient_clip,
     }

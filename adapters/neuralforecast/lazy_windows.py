@@ -23,6 +23,11 @@ class _PerWindow:
         per_series = self.view.shape[1]
         return self.view[index // per_series, index % per_series]
 
+    def repeated(self, per_series: Float[Tensor, "series k"]) -> "_PerWindow":
+        """The same values for every window of a series."""
+        view = per_series[:, None].expand(-1, self.view.shape[1], -1)
+        return _PerWindow(view, self.by_series)
+
 
 class _MeanPerWindow(_PerWindow):
     def __getitem__(self, index: Int[Tensor, " drawn"]) -> Tensor:
@@ -53,7 +58,9 @@ class LazyWindows:
         weights = None
         if "sample_weight" in columns:
             at = columns.get_loc("sample_weight")
-            weights = _MeanPerWindow(windows_of(temporal[:, at])[:, :, self.input_size :], by_series)
+            weights = _MeanPerWindow(
+                windows_of(temporal[:, at])[:, :, self.input_size :], by_series
+            )
             temporal = torch.cat([temporal[:, :at], temporal[:, at + 1 :]], dim=1)
             columns = columns.delete(at)
 
@@ -67,8 +74,7 @@ class LazyWindows:
         if not len(usable):
             raise ValueError("No windows available for training")
 
-        static = batch.get("static")
+        windows, static = _PerWindow(windows_of(temporal), by_series), batch.get("static")
         if static is not None and by_series:
-            static = _PerWindow(static[:, None].expand(-1, seen.shape[1], -1), by_series)
-        windows = _PerWindow(windows_of(temporal), by_series)
+            static = windows.repeated(static)
         return windows, static, batch.get("static_cols"), usable[:, 0], weights, columns

@@ -24,7 +24,7 @@ class KOSS(NeuralForecastAdapter):
         state_size: States per channel.
         n_layers: Number of blocks.
         head_size: Width of the head's hidden layer.
-        patch_length: Time steps per token. None is `input_size // 6`, within 1 to 24.
+        patch_length: Time steps per token. None is `input_size // 21`, within 1 to 24.
         dropout: Share of the head's inputs dropped in training.
         omega_cutoff: Where the derivative's pass band ends, in radians per token.
         derivative: "spectral", or the local "wavelet".
@@ -85,6 +85,7 @@ class TimePro(NeuralForecastAdapter):
 
     Args:
         n_series: Number of series in the data.
+        patch_length: Time steps per token. None is a quarter of `input_size`.
         state_size: Size of each of the two states, per series.
         lags: Delays in raw time steps: the longest, a list, or "auto" to take 16 from the
             autocorrelation of the training part.
@@ -95,7 +96,7 @@ class TimePro(NeuralForecastAdapter):
         instance_norm: Whether to standardise each window by itself, or all as in training.
         differencing: Whether to forecast changes and add them up.
         gradient_checkpointing: Whether to recompute each block in the backward pass.
-        windows_batch_size: Windows per training step. None is `512 // n_series`, within 4 to 128.
+        windows_batch_size: Windows per training step. None is `256 // n_series`, within 4 to 128.
     """
 
     MULTIVARIATE = True

@@ -9,8 +9,6 @@ from koss_plugins.layers.shortcut import LinearShortcut
 
 # Extra outputs have no closed-form start, and must reach a few units of error in a short fit.
 _EXTRAS_PACE = 4.0
-# Pulls the forecast towards the shortcut's, where the data gives little reason to leave it.
-_RESTRAINT = 1.0
 
 
 class Head(nn.Module):
@@ -54,7 +52,11 @@ class Head(nn.Module):
         Float[Tensor, "*batch horizon extras"],
         Float[Tensor, ""],
     ]:
-        """The location, the unit of error, the extra outputs, and a penalty on the correction."""
+        """The location, the unit of error, the extra outputs, and the size of the correction.
+
+        As a penalty, the last keeps the forecast near the shortcut's where the data gives little
+        reason to leave it.
+        """
         linear = self.shortcut(history.values)
         outputs = self.output(self.hidden(features)).to(linear.dtype)
         outputs = outputs.unflatten(-1, (-1, linear.shape[-1]))
@@ -64,4 +66,5 @@ class Head(nn.Module):
         # A flat window has no scale of its own, yet its future is still uncertain.
         level = torch.where(history.shift == 0, torch.inf, history.shift.abs())
         scale = torch.where(history.is_flat, level.minimum(self.typical_scale), history.scale)
-        return location, scale * self.typical_error, extras, _RESTRAINT * correction.square().mean()
+        departure = (correction / self.typical_error).square().mean()
+        return location, scale * self.typical_error, extras, departure

@@ -26,7 +26,8 @@ class Recurrence(nn.Module):
         super().__init__()
         self.backend = backend
         self.step = nn.Linear(size, 1)
-        self.log_rate = nn.Parameter(torch.linspace(*map(math.log, _INITIAL_RATES), state_size))
+        slowest, fastest = map(math.log, _INITIAL_RATES)
+        self.log_rate = nn.Parameter(torch.linspace(slowest, fastest, state_size))
 
     def decay(self, X: Tokens) -> States:
         step = self.step(X)
@@ -82,10 +83,11 @@ class Fusion(nn.Module):
     def __init__(self, size: int, state_size: int, states: int, kind: FusionKind) -> None:
         super().__init__()
         self.kind = kind
-        self.factors = nn.ModuleList(nn.Linear(state_size, size) for _ in range(states))
+        factors = [nn.Linear(state_size, size) for _ in range(states)]
+        self.factors = nn.ModuleList(factors)
         self.projection = nn.Linear(size, size)
         if kind == "outer" and states == 2:
-            for factor in self.factors:
+            for factor in factors:
                 nn.init.ones_(factor.bias)
 
     def forward(self, states: list[States]) -> Tokens:

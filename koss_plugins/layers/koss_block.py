@@ -41,7 +41,9 @@ class KOSSBlock(nn.Module):
         self.skip = nn.Parameter(torch.ones(size))
 
         bound = 1 / math.sqrt(1 + state_size)
-        self.w1 = nn.Parameter(torch.empty(gain_hidden_size, 1 + state_size).uniform_(-bound, bound))
+        self.w1 = nn.Parameter(
+            torch.empty(gain_hidden_size, 1 + state_size).uniform_(-bound, bound)
+        )
         self.b1 = nn.Parameter(torch.empty(gain_hidden_size).uniform_(-bound, bound))
         # Zeros give K = 0.5, so nothing jumps when the warm-up ends.
         self.w2 = nn.Parameter(torch.zeros(state_size, gain_hidden_size))
@@ -49,7 +51,9 @@ class KOSSBlock(nn.Module):
 
     def system(self) -> StateSpace:
         A = -self.log_rate.clamp(max=20).exp()  # a finite A, so that dt = 0 is no NaN
-        return StateSpace(A, _LARGEST_C * self.raw_C.tanh(), self.predictor, self.readout, self.skip)
+        return StateSpace(
+            A, _LARGEST_C * self.raw_C.tanh(), self.predictor, self.readout, self.skip
+        )
 
     def network(self, learned: Float[Tensor, ""]) -> GainNetwork:
         """`learned` is 0 during the warm-up, which holds the gain at 0.5, and 1 after it."""

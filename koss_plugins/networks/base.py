@@ -52,6 +52,9 @@ class NetworkConfig:
         """The least and greatest allowed value of each control field, given their values."""
         return {}
 
+    def default_patch_length(self, input_size: int) -> int:
+        raise NotImplementedError
+
     def build(self, shapes: Shapes) -> "Network":
         raise NotImplementedError
 
@@ -61,7 +64,7 @@ class Tokeniser(nn.Module):
 
     def __init__(self, config: NetworkConfig, shapes: Shapes) -> None:
         super().__init__()
-        length = config.patch_length or max(1, min(24, shapes.input_size // 6))
+        length = config.patch_length or config.default_patch_length(shapes.input_size)
         # Tokens run on through the horizon where something is known about it.
         ahead = shapes.horizon if shapes.future_features else 0
         self.patches = Patches(length, shapes.input_size, ahead)

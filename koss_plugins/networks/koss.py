@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, get_args
+from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,7 @@ from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
+_CORRECTION_WEIGHT = 0.25
 _SURPRISE_WEIGHT = 0.3
 
 
@@ -72,6 +73,10 @@ class KOSSConfig(NetworkConfig):
         )
         most = 1.0 if isinstance(upper, Tensor) else upper
         return {"dt": (0.0, math.inf), "gain_lower": (0.0, most), "gain_upper": (lower, 1.0)}
+
+    def default_patch_length(self, input_size: int) -> int:
+        """About 21 tokens: with 16 or fewer, the default segment's gain would never see a state."""
+        return max(1, min(24, input_size // 21))
 
     def build(self, shapes: Shapes) -> "KOSSNetwork":
         return KOSSNetwork(self, shapes)
@@ -137,12 +142,11 @@ class KOSSNetwork(Network):
         return raw.replace(smoothed.view_as(window.values)), surprise
 
     def _gain_penalty(self, learned: Tensor) -> Tensor:
-        def size(w1: Tensor, w2: Tensor) -> Tensor:
-            return w1.square().sum() + w2.square().sum()
+        def size(network: Any) -> Tensor:
+            return network.w1.square().sum() + network.w2.square().sum()
 
-        own = self.filter.network()
-        blocks = sum(size(block.w1, block.w2) for block in self.blocks)  # type: ignore[arg-type]
-        return self.config.gain_l2 * (size(own.w1, own.w2) + learned * blocks)
+        blocks = learned * sum(map(size, self.blocks))
+        return self.config.gain_l2 * (size(self.filter.network()) + blocks)
 
     def forward(self, window: Window) -> Forecast:
         if self.training:
@@ -157,8 +161,8 @@ class KOSSNetwork(Network):
             tokens = block(tokens, learned, patch_dt)
 
         features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
-        location, unit, extras, penalty = self.head(history, features)
-        penalty = penalty + _SURPRISE_WEIGHT * surprise
+        location, unit, extras, correction = self.head(history, features)
+        penalty = _CORRECTION_WEIGHT * correction + _SURPRISE_WEIGHT * surprise
         if self.config.gain_l2:
             penalty = penalty + self._gain_penalty(learned)
         return Forecast(location, unit, extras, penalty)

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from koss_plugins.layers.normalisation import standardise
 from koss_plugins.networks.validation import check_integer, check_number
 
 _WARMUP_SHARE = 0.1
@@ -31,7 +33,7 @@ class Recipe:
 
     def windows_per_step(self, series: int) -> int:
         """Left as None, it falls as windows get wider, so that a step's cost stays about even."""
-        return self.windows_batch_size or max(4, min(128, 512 // series))
+        return self.windows_batch_size or max(4, min(128, 256 // series))
 
     def optimizer(self, model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
         """Only the weights of linear layers decay: state parameters, gains and biases don't."""
@@ -52,6 +54,18 @@ class Recipe:
 def _rate(step: int, steps: int) -> float:
     warmup = (step + 1) / (_WARMUP_SHARE * steps + 1)
     return min(warmup, (1 + math.cos(math.pi * step / max(steps, 1))) / 2)
+
+
+def magnification(
+    values: Float[Tensor, "series time"], mask: Bool[Tensor, "series time"]
+) -> Float[Tensor, "series 1"]:
+    """How much to enlarge each series in the loss, to reach half the mean scale of them all.
+
+    In an error measure on raw values a small series would count for nothing, and go untrained.
+    Series of like scale are left as they are.
+    """
+    found = standardise(values, mask)
+    return torch.where(found.is_flat, 1, found.scale.mean() / 2 / found.scale).clamp(min=1)
 
 
 def objective(loss: Tensor, penalty: Tensor, has_units: bool) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from koss_plugins.layers.context import WindowContext
 from koss_plugins.layers.differencing import difference, latest_level
 from koss_plugins.layers.hyper_state_block import (
     Fusion,
@@ -23,6 +24,7 @@ from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
+_CORRECTION_WEIGHT = 0.05
 _LAG_MISS_WEIGHT = 0.1
 
 
@@ -31,10 +33,12 @@ class TimeProConfig(NetworkConfig):
     """TimePro's hyperparameters. docs/models.md describes them."""
 
     recipe: ClassVar[Recipe] = Recipe(
-        learning_rate=2e-3, max_steps=500, windows_batch_size=None, weight_decay=0.05
+        learning_rate=2e-3, max_steps=1000, windows_batch_size=None, weight_decay=0.05
     )
 
-    state_size: int = 16
+    hidden_size: int = 48
+    state_size: int = 32
+    n_layers: int = 2
     lags: Lags = "auto"
     rank: int = 16
     fusion: FusionKind = "outer"
@@ -62,6 +66,10 @@ class TimeProConfig(NetworkConfig):
         if not (self.variable_branch or self.time_branch):
             raise ValueError("variable_branch and time_branch can't both be False")
 
+    def default_patch_length(self, input_size: int) -> int:
+        """Few tokens measured as well as many, and the cost is paid for every series."""
+        return -(-input_size // 4)
+
     def build(self, shapes: Shapes) -> "TimeProNetwork":
         return TimeProNetwork(self, shapes)
 
@@ -74,6 +82,7 @@ class TimeProNetwork(Network):
     def __init__(self, config: TimeProConfig, shapes: Shapes) -> None:
         super().__init__(config, shapes)
         self.config = config
+        self.context = WindowContext(shapes.input_size, config.hidden_size)
         self.lag_windows = LagWindows(config.lags, self.tokeniser.patches, shapes.input_size)
         self.blocks = nn.ModuleList(self._make_block() for _ in range(config.n_layers))
         self.register_buffer("fixed_frame", torch.tensor([0.0, 1.0]))  # without instance_norm
@@ -89,7 +98,9 @@ class TimeProNetwork(Network):
         if config.time_branch:
             time = TimeBranch(size, state_size, lags, config.backend)
         states = config.variable_branch + config.time_branch
-        return HyperStateBlock(size, variable, time, Fusion(size, state_size, states, config.fusion))
+        return HyperStateBlock(
+            size, variable, time, Fusion(size, state_size, states, config.fusion)
+        )
 
     def _normalise(self, values: Tensor, mask: Tensor) -> Standardised:
         if self.config.instance_norm:
@@ -112,10 +123,11 @@ class TimeProNetwork(Network):
         if self.config.differencing:
             values, mask = difference(values, mask)
         history = self._normalise(values, mask)
-        tokens = self.tokeniser(history.values, window._replace(mask=mask)).transpose(1, 2)
+        tokens = self.tokeniser(history.values, window._replace(mask=mask))
+        tokens = self.context(tokens, history, self.head.typical_scale).transpose(1, 2).contiguous()
         lagged = self.lag_windows(history.values, mask) if self.config.time_branch else None
 
-        tokens, misses = tokens.contiguous(), []
+        misses = []
         for block in self.blocks:
             if self.config.gradient_checkpointing and self.training:
                 tokens, miss = checkpoint(block, tokens, lagged, use_reentrant=False)
@@ -123,8 +135,9 @@ class TimeProNetwork(Network):
                 tokens, miss = block(tokens, lagged)
             misses.append(miss)
 
-        location, unit, extras, penalty = self.head(history, tokens.transpose(1, 2).flatten(2))
+        location, unit, extras, correction = self.head(history, tokens.transpose(1, 2).flatten(2))
         if self.config.differencing:
             location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)
             unit = unit.square().cumsum(-1).sqrt()
-        return Forecast(location, unit, extras, penalty + _LAG_MISS_WEIGHT * sum(misses))
+        penalty = _CORRECTION_WEIGHT * correction + _LAG_MISS_WEIGHT * sum(misses)
+        return Forecast(location, unit, extras, penalty)

@@ -8,12 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 
-def launch(kernel: Any, grid: tuple[int, ...], x: Tensor, *args: Any, **constants: Any) -> None:
-    """Start `kernel(x, *args)` on the device that holds `x`."""
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Start `kernel(*args)` on the device that holds its first argument."""
+    x: Tensor = args[0]
     if not (x.is_cuda or triton.knobs.runtime.interpret):
         raise ValueError(f"backend 'triton' needs CUDA tensors, got {x.device}; use 'auto'")
     with torch.cuda.device_of(x):
-        kernel[grid](x, *args, **constants)
+        kernel[grid](*args, **constants)
 
 
 def contiguous(tensors: Any) -> list[Any]:

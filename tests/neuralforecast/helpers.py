@@ -17,7 +17,10 @@ def season(steps, phase=0):
 def long_frame(**columns):
     """Each column is (series, time)."""
     series, steps = columns["y"].shape
-    index = {"unique_id": np.repeat(np.arange(series), steps), "ds": np.tile(np.arange(steps), series)}
+    index = {
+        "unique_id": np.repeat(np.arange(series), steps),
+        "ds": np.tile(np.arange(steps), series),
+    }
     return pd.DataFrame(index | {name: np.ravel(values) for name, values in columns.items()})
 
 

@@ -47,7 +47,9 @@ def test_a_bad_argument_is_refused_with_its_name_and_range(name, value, allowed)
 
 
 def test_a_misspelt_argument_is_refused_at_once():
-    with pytest.raises(TypeError, match="KOSS has no argument 'hiden_size'; did you mean 'hidden_size'"):
+    with pytest.raises(
+        TypeError, match="KOSS has no argument 'hiden_size'; did you mean 'hidden_size'"
+    ):
         KOSS(h=4, input_size=8, hiden_size=4)
 
 

@@ -28,7 +28,9 @@ def test_constant_bounds_confine_the_gain(filter_passes):
 
 
 @pytest.mark.parametrize("scaler", ["identity", "standard", "revin"])
-@pytest.mark.parametrize("listed", [{}, {"hist_exog_list": ["other", "bound"]}], ids=["alone", "listed"])
+@pytest.mark.parametrize(
+    "listed", [{}, {"hist_exog_list": ["other", "bound"]}], ids=["alone", "listed"]
+)
 def test_a_column_sets_the_bounds_at_each_step(filter_passes, scaler, listed):
     frame = panel().assign(other=1.0, bound=lambda frame: np.where(frame["ds"] % 4, 0.7, 0.1))
     fit(frame, gain_bounds=("bound", "bound"), scaler_type=scaler, max_steps=2, **listed).predict()

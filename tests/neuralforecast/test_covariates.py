@@ -42,7 +42,9 @@ def test_a_static_covariate(cls):
 
 
 def test_predict_reads_futr_df(cls):
-    forecaster = fit(long_frame(y=noise(), driver=noise()), cls, futr_exog_list=["driver"], **TRAINED)
+    forecaster = fit(
+        long_frame(y=noise(), driver=noise()), cls, futr_exog_list=["driver"], **TRAINED
+    )
     future = forecaster.make_future_dataframe().assign(driver=noise(3 * H, seed=1))
     assert np.corrcoef(forecaster.predict(futr_df=future)["forecast"], future["driver"])[0, 1] > 0.9
 
@@ -57,8 +59,14 @@ def test_a_covariate_that_never_varied_in_training_is_ignored(cls):
 def test_windows_without_weight_teach_nothing(cls):
     """After step 400 the driver's effect is reversed, and those rows have no weight."""
     driver, early = noise(), np.arange(800) < 400
-    frame = long_frame(y=driver * (2 * early - 1), driver=driver, sample_weight=np.tile(early, (3, 1)))
-    forecaster = fit(frame.astype({"sample_weight": float}), cls, futr_exog_list=["driver"], **TRAINED)
+    frame = long_frame(
+        y=driver * (2 * early - 1), driver=driver, sample_weight=np.tile(early, (3, 1))
+    )
+    forecaster = fit(
+        frame.astype({"sample_weight": float}), cls, futr_exog_list=["driver"], **TRAINED
+    )
     future = forecaster.make_future_dataframe().assign(driver=noise(3 * H, seed=1))
-    forecast = forecaster.predict(frame.query("ds < 400"), futr_df=future.assign(ds=future["ds"] - 400))
+    forecast = forecaster.predict(
+        frame.query("ds < 400"), futr_df=future.assign(ds=future["ds"] - 400)
+    )
     assert np.corrcoef(forecast["forecast"], future["driver"])[0, 1] > 0.8

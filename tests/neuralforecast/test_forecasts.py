@@ -55,7 +55,9 @@ def test_the_period_is_found_in_the_training_part_alone():
     assert periods == (PERIOD, 2 * PERIOD)
 
 
-@pytest.mark.parametrize("scaler", ["standard", "revin", "robust", "minmax", "minmax1", "invariant"])
+@pytest.mark.parametrize(
+    "scaler", ["standard", "revin", "robust", "minmax", "minmax1", "invariant"]
+)
 def test_every_scaler(scaler):
     assert mae(backtest(panel(), scaler_type=scaler)) < 1.4 * NOISE_FLOOR
 
@@ -78,7 +80,9 @@ def test_options_keep_the_accuracy(settings):
 
 
 def test_the_seed_decides_every_bit(cls):
-    first, again, other = (fit(panel(), cls, random_seed=s).predict()["forecast"] for s in (1, 1, 2))
+    first, again, other = (
+        fit(panel(), cls, random_seed=s).predict()["forecast"] for s in (1, 1, 2)
+    )
     assert first.equals(again)
     assert not first.equals(other)
 

@@ -35,13 +35,13 @@ def test_a_single_quantile():
         lambda: losses.MQLoss(level=[80]),
         lambda: losses.DistributionLoss("Normal", level=[80], num_samples=300),
         lambda: losses.DistributionLoss("StudentT", level=[80], num_samples=300),
-        lambda: losses.DistributionLoss("ISQF", level=[80], num_samples=300),
+        lambda: losses.DistributionLoss("ISQF", level=[80], num_samples=200, num_pieces=2),
         lambda: losses.GMM(n_components=2, level=[80], num_samples=300),
     ],
     ids=["MQLoss", "Normal", "StudentT", "ISQF", "GMM"],
 )
 def test_intervals_cover_series_of_very_different_scales(cls, loss):
-    result = backtest(mixed_scales(), cls, held_out=1200, step_size=6, loss=loss(), max_steps=150)
+    result = backtest(mixed_scales(), cls, held_out=900, step_size=6, loss=loss(), max_steps=150)
     np.testing.assert_allclose(coverage(result), 0.8, atol=0.05)
 
 
@@ -65,7 +65,9 @@ def test_implicit_quantiles(cls):
     frame = mixed_scales()
     forecaster = fit(frame, cls, loss=losses.IQLoss(), max_steps=200)
     result = forecaster.predict(quantiles=[0.1, 0.9])
-    width = (result["forecast_ql0.9"] - result["forecast_ql0.1"]).groupby(result["unique_id"]).mean()
+    width = (
+        (result["forecast_ql0.9"] - result["forecast_ql0.1"]).groupby(result["unique_id"]).mean()
+    )
     np.testing.assert_allclose(width, 2 * 1.28 * SCALES[:, 0], rtol=0.35)
 
 

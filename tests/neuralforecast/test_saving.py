@@ -11,7 +11,7 @@ import torch
 from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MQLoss
 
-from koss_plugins import KOSS
+from koss_plugins import KOSS, TimePro
 from tests.neuralforecast.helpers import fit, panel
 
 SHARED = {
@@ -44,6 +44,18 @@ UNUSUAL = {
         "gain_bounds": ["x", 0.9],
         "dt_column": "dt",
     },
+    "TimePro": SHARED
+    | {
+        "n_series": 3,
+        "n_layers": 3,
+        "lags": [2, 12],
+        "rank": 3,
+        "fusion": "concat",
+        "variable_branch": False,
+        "instance_norm": False,
+        "differencing": True,
+        "gradient_checkpointing": True,
+    },
 }
 
 RELOAD = """
@@ -63,7 +75,10 @@ print(json.dumps([type(model).__name__, settings, forecast], default=lambda x: t
 def test_every_argument_survives_a_fresh_process(cls, tmp_path):
     settings = UNUSUAL[cls.__name__]
     for name, parameter in inspect.signature(cls).parameters.items():
-        assert name in ("loss", "host_arguments") or settings[name] != parameter.default
+        # One of TimePro's two branches has to stay.
+        assert (
+            name in ("loss", "host_arguments", "time_branch") or settings[name] != parameter.default
+        )
     frame = panel().assign(x=lambda f: f["ds"] % 3 / 4, dt=lambda f: 60.0 + f["ds"] % 5)
     forecaster = fit(frame, cls, loss=MQLoss(level=[70]), **settings)
     forecaster.save(str(tmp_path), overwrite=True)
@@ -79,6 +94,12 @@ def test_every_argument_survives_a_fresh_process(cls, tmp_path):
 def test_copies_forecast_alike(cls, clone):
     forecaster = fit(panel(), cls, max_steps=3)
     assert clone(forecaster).predict().equals(forecaster.predict())
+
+
+def test_timepro_without_its_time_branch_reloads(tmp_path):
+    forecaster = fit(panel(), TimePro, time_branch=False, max_steps=3)
+    forecaster.save(str(tmp_path), overwrite=True)
+    assert NeuralForecast.load(str(tmp_path)).predict().equals(forecaster.predict())
 
 
 def test_a_subclass_reloads_as_itself(tmp_path):

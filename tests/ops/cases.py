@@ -54,7 +54,9 @@ def kalman_case(batch, time, channels, state=4, hidden=6, segment=16, dt=False, 
     def run(backend, x, dx, dt=None, segment=segment, **t):
         system = StateSpace(*(t[name] for name in StateSpace._fields))
         network = GainNetwork(*(t[name] for name in GainNetwork._fields))
-        return (kalman_scan(x, dx, system, network, dt=dt, segment_length=segment, backend=backend),)
+        return (
+            kalman_scan(x, dx, system, network, dt=dt, segment_length=segment, backend=backend),
+        )
 
     return run, tensors
 

@@ -7,7 +7,6 @@ import sys
 
 import torch
 import triton
-
 from triton.backends.compiler import GPUTarget
 
 from koss_plugins.ops import _gpu

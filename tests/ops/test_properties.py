@@ -104,7 +104,8 @@ def test_thread_count_changes_no_bit(case, torch_threads):
     assert_all_close(*results, 0)
 
 
-def test_concurrent_callers_agree():
+def test_concurrent_callers_agree(torch_threads):
+    torch_threads(2)
     run, tensors = kalman_case(9, 50, 40)
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: run("auto", **tensors)[0], range(16)))
@@ -113,7 +114,8 @@ def test_concurrent_callers_agree():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-def test_kernels_run_in_a_forked_data_loader():
+def test_kernels_run_in_a_forked_data_loader(torch_threads):
+    torch_threads(2)
     run, tensors = kalman_case(9, 50, 40)
     expected = run("auto", **tensors)[0]
     loader = torch.utils.data.DataLoader(

@@ -34,7 +34,9 @@ def _load_network(
     w1, b1, w2, b2 = pointers
     return (
         load(w1 + j * (1 + size), j < width)[None, :],
-        load(w1 + j[None, :] * (1 + size) + 1 + n[:, None], (j < width)[None] & (n < size)[:, None]),
+        load(
+            w1 + j[None, :] * (1 + size) + 1 + n[:, None], (j < width)[None] & (n < size)[:, None]
+        ),
         load(b1 + j, j < width)[None, :],
         load(w2 + n[None, :] * width + j[:, None], (n < size)[None] & (j < width)[:, None]),
         load(b2 + n, n < size)[None, :],
@@ -42,7 +44,9 @@ def _load_network(
 
 
 @triton.jit
-def _load_system(pointers: tl.tuple, channel: tl.tensor, live: tl.tensor, size: tl.constexpr, n: tl.tensor) -> tl.tuple:
+def _load_system(
+    pointers: tl.tuple, channel: tl.tensor, live: tl.tensor, size: tl.constexpr, n: tl.tensor
+) -> tl.tuple:
     """A, C, predictor and readout as (LANES, STATE), and skip. Padding has no effect on y."""
     A, C, predictor, readout, skip = pointers
     at, real = channel[:, None] * size + n[None, :], live[:, None] & (n < size)[None, :]
@@ -63,7 +67,14 @@ def _start_segment(s: tl.tensor, system: tl.tuple, network: tl.tuple) -> tl.tupl
 
 @triton.jit
 def _step(
-    h: tl.tensor, x: tl.tensor, dx: tl.tensor, a: tl.tensor, C: tl.tensor, offset: tl.tensor, innovation: tl.tensor, network: tl.tuple
+    h: tl.tensor,
+    x: tl.tensor,
+    dx: tl.tensor,
+    a: tl.tensor,
+    C: tl.tensor,
+    offset: tl.tensor,
+    innovation: tl.tensor,
+    network: tl.tuple,
 ) -> tl.tuple:
     hidden = relu(offset + network[0] * innovation[:, None])
     K = tl.sigmoid(_dot(hidden, network[3]) + network[4])
@@ -316,7 +327,9 @@ def backward(
     x, dx, system, network = inputs[0], inputs[1], inputs[3:8], inputs[8:]
     (batch, steps, channels), A = x.shape, system[0]
     programs = min(_MAX_PROGRAMS, -(-batch * channels // _LANES))
-    scratch = A.new_empty(programs, _chunk_length(steps, options[0]), _LANES, padded(A.shape[1], 16))
+    scratch = A.new_empty(
+        programs, _chunk_length(steps, options[0]), _LANES, padded(A.shape[1], 16)
+    )
     grad_x, grad_dx = x.new_empty(x.shape), dx.new_empty(x.shape)
     grad_dt = A.new_empty(x.shape) if wanted[2] else None
     # Partial sums instead of atomics, so that the same input gives the same bits.

@@ -12,7 +12,7 @@ from koss_plugins.ops._linear_scan import reference
 def linear_scan(
     a: Float[Tensor, "batch time *channels"],
     b: Float[Tensor, "batch time *channels"],
-    h0: Float[Tensor, "batch *channels"] | None = None,
+    h0: Float[Tensor, " batch *channels"] | None = None,
     *,
     backend: Backend = "auto",
 ) -> Float[Tensor, "batch time *channels"]:

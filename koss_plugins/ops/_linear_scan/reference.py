@@ -8,7 +8,7 @@ from torch import Tensor
 def linear_scan(
     a: Float[Tensor, "batch time *channels"],
     b: Float[Tensor, "batch time *channels"],
-    h0: Float[Tensor, "batch *channels"] | None,
+    h0: Float[Tensor, " batch *channels"] | None,
 ) -> Float[Tensor, "batch time *channels"]:
     h = torch.zeros_like(b[:, 0]) if h0 is None else h0
     states = []

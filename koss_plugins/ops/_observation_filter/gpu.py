@@ -54,7 +54,12 @@ def _trust(innovation: tl.tensor, spread: tl.tensor, network: tl.tuple) -> tl.tu
 
 @triton.jit
 def _season(
-    now: tl.tensor, t: tl.tensor, live: tl.tensor, mix_ptr: tl.tensor, periods: tl.tuple, COUNT: tl.constexpr
+    now: tl.tensor,
+    t: tl.tensor,
+    live: tl.tensor,
+    mix_ptr: tl.tensor,
+    periods: tl.tuple,
+    COUNT: tl.constexpr,
 ) -> tl.tensor:
     season = tl.zeros(live.shape, tl.float32)
     for p in tl.static_range(COUNT):
@@ -83,7 +88,9 @@ def _forward(
     LANES: tl.constexpr,
 ) -> None:
     values_ptr, gain_ptr, innovation_ptr, spread_ptr, level_ptr, trend_ptr = output_ptrs
-    level_decay, trend_decay, growth, level_share, trend_share, spread_share = _load_rates(rates_ptr)
+    level_decay, trend_decay, growth, level_share, trend_share, spread_share = _load_rates(
+        rates_ptr
+    )
     network = _load_network(network_ptrs, tl.arange(0, HIDDEN), width)
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     live = lane < batch
@@ -145,7 +152,9 @@ def _backward(
     LANES: tl.constexpr,
 ) -> None:
     values_ptr, gain_ptr, innovation_ptr, spread_ptr, level_ptr, trend_ptr = output_ptrs
-    level_decay, trend_decay, growth, level_share, trend_share, spread_share = _load_rates(rates_ptr)
+    level_decay, trend_decay, growth, level_share, trend_share, spread_share = _load_rates(
+        rates_ptr
+    )
     j, program = tl.arange(0, HIDDEN), tl.program_id(0).to(tl.int64)
     network = _load_network(network_ptrs, j, width)
     lane = program * LANES + tl.arange(0, LANES)
@@ -168,7 +177,9 @@ def _backward(
         grad_value = load(grad_result_ptrs[0] + at, live)
         for p in tl.static_range(COUNT):
             later = tl.cast(t, tl.int64) + periods[p]
-            reader = load(grad_prior_ptr + later * batch + lane, tl.where(live, later, steps) < steps)
+            reader = load(
+                grad_prior_ptr + later * batch + lane, tl.where(live, later, steps) < steps
+            )
             grad_value += tl.load(mix_ptr + tl.minimum(later, steps - 1) * COUNT + p) * reader
 
         correction, per_time = gain * innovation, 1 / (1 + dt)

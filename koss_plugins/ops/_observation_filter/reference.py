@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from koss_plugins.ops._weights import Filtered, FilterDynamics, GainNetwork
+from koss_plugins.ops._weights import FilterDynamics, Filtered, GainNetwork
 
 # Season and trend can feed each other for some weights. The limit, far outside standardised
 # data, makes such a filter saturate instead of overflowing.

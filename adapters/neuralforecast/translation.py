@@ -1,0 +1,147 @@
+"""From the host's batch to a `Window`, and from a `Forecast` back to the host."""
+
+from typing import Any
+
+import torch
+from neuralforecast.common._base_model import BaseModel
+from neuralforecast.tsdataset import TimeSeriesLoader
+from torch import Tensor
+
+from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
+from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, has_units, to_output
+from koss_plugins.networks import Network, NetworkConfig, Window
+from koss_plugins.networks.recipe import magnification, objective
+
+# Bounds on the look at the training data that comes before the first step.
+_SAMPLE_WINDOWS = 16384
+_SAMPLE_POINTS = 2**24
+
+
+class BatchTranslator(LazyWindows, BaseModel):
+    """Lets the host's own training, validation and prediction steps drive a `Network`."""
+
+    network: Network
+    network_config: NetworkConfig
+
+    # The host's steps pass one tensor along. These wait here for a later part of the same step.
+    _series_zoom: Tensor | None = None
+    _zoom: Tensor | None = None
+    _penalty: Tensor | None = None
+    _frame: tuple[Tensor, Tensor] | None = None
+
+    def _sample_windows(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Clear what lies under the mask, before a scaler or a loss can meet a NaN there.
+
+        `temporal` is (windows, time, columns, series), and the target is the first column.
+        """
+        windows = super()._sample_windows(*args, **kwargs)
+        temporal, columns = windows["temporal"], windows["temporal_cols"]
+        masked = temporal[:, :, columns.get_loc("available_mask"), None] == 0
+        missing = masked | temporal.isnan()
+        if not self.training:
+            # A forecast may use its horizon's covariates whether or not the target was seen.
+            # In training those rows may be the host's padding.
+            missing[:, self.input_size :, 1:] = ~temporal[:, self.input_size :, 1:].isfinite()
+        if self._series_zoom is not None:
+            drawn = kwargs["final_condition"][kwargs["w_idxs"]]
+            self._zoom = kwargs["windows_temporal"].repeated(self._series_zoom)[drawn]
+            self._zoom = self._zoom.view(len(drawn), 1, -1)
+            temporal[:, :, 0] *= self._zoom
+        return windows | {"temporal": temporal.masked_fill_(missing, 0), "missing": missing}
+
+    def _normalization(self, windows: dict[str, Any], y_idx: int) -> dict[str, Any]:
+        """Keep control columns from the scaler, and mark missing covariates as NaN after it."""
+        columns, temporal = windows["temporal_cols"], windows["temporal"]
+        controls = [columns.get_loc(name) for name in self.network_config.control_columns.values()]
+        unscaled = temporal[:, :, controls]
+        temporal = super()._normalization(windows, y_idx)["temporal"]
+        temporal[:, :, controls] = unscaled
+        for name in self._get_temporal_exogenous_cols(columns):
+            at = columns.get_loc(name)
+            temporal[:, :, at].masked_fill_(windows["missing"][:, :, at], torch.nan)
+        return windows
+
+    def _to_window(self, batch: dict[str, Any]) -> Window:
+        def by_series(x: Tensor | None) -> Tensor | None:
+            if x is None:
+                return None
+            return x.permute(0, 3, 1, 2) if self.MULTIVARIATE else x.mT[:, None]
+
+        values, static = batch["insample_y"].mT, batch["stat_exog"]
+        past, future = by_series(batch["hist_exog"]), by_series(batch["futr_exog"])
+        if static is not None:
+            static = static.expand(len(values), -1, -1) if self.MULTIVARIATE else static[:, None]
+        controls = {}
+        for x, names in ((past, self.hist_exog_list), (future, self.futr_exog_list)):
+            numeric = [name for name in names if name not in self.cat_exog_list]  # these come first
+            for field, name in self.network_config.control_columns.items():
+                if x is not None and name in numeric:
+                    controls[field] = x[:, :, numeric.index(name), : self.input_size]
+        return Window(values, batch["insample_mask"].mT > 0, past, future, static, **controls)
+
+    def forward(self, windows_batch: dict[str, Any]) -> Tensor:
+        window = self._to_window(windows_batch)
+        if self._zoom is None:
+            forecast = self.network(window)
+        else:  # only the loss is to see it
+            zoom = self._zoom.mT
+            forecast = self.network(window._replace(values=window.values / zoom))
+            forecast = forecast._replace(
+                location=forecast.location * zoom, unit=forecast.unit * zoom
+            )
+        self._penalty = forecast.penalty if self.training else None
+        if self.loss.is_distribution_output:
+            self._frame = forecast.location.mT, forecast.unit.mT
+        return to_output(forecast, self.loss)
+
+    def _get_loc_scale(self, y_idx: int, add_channel_dim: bool = False) -> tuple[Tensor, Tensor]:
+        """The first call after `forward` places a distribution, so it gets the network's frame."""
+        loc, scale = super()._get_loc_scale(y_idx, add_channel_dim)
+        if self._frame is None:
+            return loc, scale
+        (location, unit), self._frame = self._frame, None
+        # An explainer passes several copies of the batch at once.
+        loc, scale = (x.repeat(len(location) // len(x), 1, 1) for x in (loc, scale))
+        location = self.scaler.inverse_transform(location, x_shift=loc, x_scale=scale)
+        return distribution_frame(location, unit * scale, self.loss)
+
+    def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Any:
+        """Past `h`, the host misplaces a last round of fewer than `h` steps. Make it whole."""
+        short = self.n_predicts * self.h - self.test_size
+        if self.n_predicts == 1 or short <= 0:
+            return super().predict_step(batch, batch_idx)
+        batch["temporal"] = torch.nn.functional.pad(batch["temporal"], (0, short), value=torch.nan)
+        batch["temporal"][:, batch["temporal_cols"].get_loc("available_mask"), -short:] = 0
+        self.test_size += short
+        try:
+            return super().predict_step(batch, batch_idx)
+        finally:
+            self.test_size -= short
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        if has_units(self.loss) and self.scaler.scaler_type in (None, "identity"):
+            training_part = batch["temporal"][..., : -(self.val_size + self.test_size) or None]
+            mask = training_part[:, batch["temporal_cols"].get_loc("available_mask")] > 0
+            self._series_zoom = magnification(training_part[:, batch["y_idx"]], mask)
+        try:
+            loss = super().training_step(batch, batch_idx)
+            assert self._penalty is not None
+            return objective(loss, self._penalty, has_units(self.loss))
+        finally:
+            self._series_zoom = self._zoom = self._penalty = None
+
+    @torch.no_grad()
+    def _training_sample(self, dataset: Any) -> tuple[Window, Tensor, Tensor]:
+        """Training windows in random order, their futures, and where those were observed."""
+        width = len(dataset.temporal_cols)
+        series = max(self.batch_size, _SAMPLE_POINTS // (width * dataset.max_size))
+        batch = next(iter(TimeSeriesLoader(dataset, batch_size=series, shuffle=True)))
+        batch = self.transfer_batch_to_device(batch, self.device, 0)
+        every, static, static_cols, usable, _, columns = self._create_windows(batch, "train")
+        most = min(_SAMPLE_WINDOWS, _SAMPLE_POINTS // ((self.input_size + self.h) * width))
+        drawn = torch.randperm(len(usable))[: max(1, most // self.n_series)]
+        windows = self._sample_windows(every, static, static_cols, columns, drawn, usable)
+        parts = self._parse_windows(batch, self._normalization(windows, batch["y_idx"]))
+        names = "insample_y", "insample_mask", "y", "mask", "hist_exog", "futr_exog", "stat_exog"
+        sample = dict(zip(names, parts, strict=True))
+        return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0

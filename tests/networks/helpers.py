@@ -1,0 +1,39 @@
+import torch
+
+from koss_plugins.networks import Shapes, Window
+
+INPUT_SIZE, HORIZON = 30, 5
+
+
+def random_window(batch=2, series=3, dtype=torch.float32, device="cpu", seed=0):
+    """A window with gaps and every kind of covariate, and the shapes that go with it."""
+    torch.manual_seed(seed)
+
+    def normal(*shape):
+        return torch.randn(batch, series, *shape, dtype=dtype).to(device)
+
+    window = Window(
+        values=normal(INPUT_SIZE),
+        mask=normal(INPUT_SIZE) > -1,
+        past=normal(1, INPUT_SIZE),
+        future=normal(2, INPUT_SIZE + HORIZON),
+        static=normal(2),
+    )
+    return window, Shapes(INPUT_SIZE, HORIZON, 1, 2, 2, extras=2, series=series)
+
+
+def shaken(config, shapes, window):
+    """A calibrated network in which no weight is left at a value that would hide a term."""
+    network = config.build(shapes).to(window.values)
+    target = torch.randn_like(window.values[..., : shapes.horizon])
+    network.calibrate(window, target, target == target)
+    with torch.no_grad():
+        for weight in network.parameters():
+            weight += 0.05 * torch.randn_like(weight)
+    return network.eval()
+
+
+def gradients(network, window):
+    forecast = network(window)
+    loss = sum(part.float().square().mean() for part in forecast)
+    return torch.autograd.grad(loss, [p for p in network.parameters() if p.numel()])

@@ -1,0 +1,68 @@
+"""The package as users get it: built, installed away from the checkout, and run."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+MAIN_JOB = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import koss_plugins.adapters
+from koss_plugins import KOSS
+from neuralforecast import NeuralForecast
+from neuralforecast.utils import AirPassengersDF
+
+assert koss_plugins.adapters.__file__.startswith(sys.argv[1])
+model = KOSS(h=12, input_size=24, max_steps=2, logger=False)
+result = NeuralForecast(models=[model], freq="ME").cross_validation(AirPassengersDF)
+assert (result["KOSS"] - result["y"]).abs().mean() < 30
+"""
+
+
+def run(*command, cwd):
+    return subprocess.check_output(list(map(str, command)), cwd=cwd, text=True)
+
+
+def sources(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.py")}
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    for folder in ("koss_plugins", "adapters"):
+        skipped = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=skipped)
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip, offline = (
+        (sys.executable, "-m", "pip"),
+        ("--no-deps", "--no-build-isolation", "--no-index"),
+    )
+    if route == "wheel":
+        run(*pip, "wheel", *offline, source, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
+        for step in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
+            run("git", *step, cwd=source)
+        package = f"git+{source.as_uri()}"
+    run(*pip, "install", *offline, "--target", site, package, cwd=tmp_path)
+
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"koss_plugins"}
+    assert (site / "koss_plugins/py.typed").exists()
+    adapters = {"adapters" / path for path in sources(ROOT / "adapters")}
+    assert sources(site / "koss_plugins") == sources(ROOT / "koss_plugins") | adapters
+    run(sys.executable, "-c", MAIN_JOB, site, cwd=tmp_path)
+
+
+def test_the_demo_beats_seasonal_naive_and_saves_a_plot(tmp_path):
+    output = run(sys.executable, ROOT / "examples/demo.py", cwd=tmp_path)
+    ours, naive = map(float, re.findall(r"\d+\.\d", output))
+    assert ours < naive
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
