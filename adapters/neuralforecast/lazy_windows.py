@@ -7,8 +7,9 @@ That takes far longer than our networks do.
 from typing import Any
 
 import torch
-from jaxtyping import Float, Int
 from torch import Tensor
+
+from koss_plugins._shapes import Float, Int
 
 
 class _PerWindow:

@@ -90,13 +90,14 @@ class TimePro(NeuralForecastAdapter):
         lags: Delays in raw time steps: the longest, a list, or "auto" to take 16 from the
             autocorrelation of the training part.
         rank: Width of the two factors of the variable correlation, above 50 series.
+        mixing_dropout: Share of series that train on a window without hearing from the others.
         fusion: "outer" for the product of the two states, or "concat".
         variable_branch: Whether series inform each other.
         time_branch: Whether to keep the state over lags.
         instance_norm: Whether to standardise each window by itself, or all as in training.
         differencing: Whether to forecast changes and add them up.
         gradient_checkpointing: Whether to recompute each block in the backward pass.
-        windows_batch_size: Windows per training step. None is `256 // n_series`, within 4 to 128.
+        windows_batch_size: Windows per training step. None is `64 // n_series`, at least 8.
     """
 
     MULTIVARIATE = True
@@ -116,6 +117,7 @@ class TimePro(NeuralForecastAdapter):
         dropout: float = TimeProConfig.dropout,
         lags: Lags = TimeProConfig.lags,
         rank: int = TimeProConfig.rank,
+        mixing_dropout: float = TimeProConfig.mixing_dropout,
         fusion: FusionKind = TimeProConfig.fusion,
         variable_branch: bool = TimeProConfig.variable_branch,
         time_branch: bool = TimeProConfig.time_branch,

@@ -3,11 +3,11 @@
 from typing import Any
 
 import torch
-from jaxtyping import Float
 from neuralforecast.losses.pytorch import NBMM, DistributionLoss, HuberIQLoss, IQLoss
 from torch import Tensor
 from torch.nn.functional import softplus
 
+from koss_plugins._shapes import Float
 from koss_plugins.networks import Forecast
 
 

@@ -1,9 +1,9 @@
 """Telling each token about its whole window."""
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Float
 from koss_plugins.layers.normalisation import Standardised
 
 _WIDEST_LOG_RATIO = 4.0

@@ -1,9 +1,9 @@
 """Putting covariates of any scale, with missing values, into a form that a network can use."""
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Float
 from koss_plugins.layers.normalisation import standardise
 
 

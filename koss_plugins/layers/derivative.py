@@ -3,9 +3,9 @@
 from typing import Literal, TypeAlias
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Float
 from koss_plugins.ops import spectral_derivative, wavelet_derivative
 
 DerivativeKind: TypeAlias = Literal["spectral", "wavelet"]

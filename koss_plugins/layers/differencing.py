@@ -1,9 +1,10 @@
 """Forecasting the changes of a series instead of its values."""
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn.functional import pad
+
+from koss_plugins._shapes import Bool, Float
 
 
 def difference(

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.periods import SavedLags, autocorrelation, find_periods
 from koss_plugins.ops import Backend, FilterDynamics, Filtered, GainNetwork, observation_filter
 

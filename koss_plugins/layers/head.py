@@ -1,9 +1,10 @@
 """The direct multi-step head, which also undoes the normalisation."""
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Bool, Float
+from koss_plugins.layers.lags import LagEcho
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.layers.shortcut import LinearShortcut
 
@@ -18,12 +19,20 @@ class Head(nn.Module):
     typical_scale: Tensor
 
     def __init__(
-        self, input_size: int, horizon: int, features: int, width: int, extras: int, dropout: float
+        self,
+        input_size: int,
+        horizon: int,
+        features: int,
+        width: int,
+        extras: int,
+        dropout: float,
+        lags: int,
     ) -> None:
         super().__init__()
         self.shortcut = LinearShortcut(input_size, horizon)
         self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(features, width), nn.GELU())
         self.output = nn.Linear(width, (1 + extras) * horizon)
+        self.echo = LagEcho(width, lags) if lags else None
         self.register_buffer("typical_error", torch.ones(horizon))
         self.register_buffer("typical_scale", torch.ones(()))
         with torch.no_grad():
@@ -45,7 +54,10 @@ class Head(nn.Module):
             self.typical_scale.copy_(history.scale[~history.is_flat].median())
 
     def forward(
-        self, history: Standardised, features: Float[Tensor, "*batch features"]
+        self,
+        history: Standardised,
+        features: Float[Tensor, "*batch features"],
+        lags: Tensor | None = None,
     ) -> tuple[
         Float[Tensor, "*batch horizon"],
         Float[Tensor, "*batch horizon"],
@@ -58,9 +70,12 @@ class Head(nn.Module):
         reason to leave it.
         """
         linear = self.shortcut(history.values)
-        outputs = self.output(self.hidden(features)).to(linear.dtype)
+        hidden = self.hidden(features)
+        outputs = self.output(hidden).to(linear.dtype)
         outputs = outputs.unflatten(-1, (-1, linear.shape[-1]))
         correction, extras = outputs[..., 0, :], _EXTRAS_PACE * outputs[..., 1:, :].mT
+        if self.echo is not None:
+            correction = correction + self.echo(hidden, history.values, linear.detach(), lags)
         location = history.shift + history.scale * (linear + correction)
 
         # A flat window has no scale of its own, yet its future is still uncertain.

@@ -4,10 +4,10 @@ import math
 from typing import Literal, TypeAlias
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from koss_plugins._shapes import Float
 from koss_plugins.layers.lags import Lagged
 from koss_plugins.ops import Backend, linear_scan
 
@@ -39,18 +39,24 @@ class Recurrence(nn.Module):
 
 
 class VariableBranch(nn.Module):
-    def __init__(self, size: int, state_size: int, mixing: nn.Module, backend: Backend) -> None:
+    def __init__(
+        self, size: int, state_size: int, mixing: nn.Module, dropout: float, backend: Backend
+    ) -> None:
         super().__init__()
         self.mixing = mixing
+        self.dropout = nn.Dropout(dropout)
         self.Wg = nn.Linear(size, state_size, bias=False)
         self.recurrence = Recurrence(size, state_size, backend)
 
     def forward(self, X: Tokens, U: Tensor | None) -> tuple[States, Tensor | None]:
         """`Hvar`, and the lag windows `U` followed by those of the mixed signal, `S U`."""
         drive = self.Wg(X)
+        mixed = self.mixing(X, drive if U is None else torch.cat([drive, U.to(drive.dtype)], -1))
+        if self.training:
+            # Together the variables give away the date, which a network would learn by heart.
+            mixed = mixed * self.dropout(torch.ones_like(mixed[:, :1, :, :1]))
         if U is None:
-            return self.recurrence(X, self.mixing(X, drive)), None
-        mixed = self.mixing(X, torch.cat([drive, U.to(drive.dtype)], -1))
+            return self.recurrence(X, mixed), None
         drive, SU = mixed.split([drive.shape[-1], U.shape[-1]], -1)
         return self.recurrence(X, drive), torch.cat([U, SU], -1)
 

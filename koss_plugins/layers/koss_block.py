@@ -3,10 +3,10 @@
 import math
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from koss_plugins._shapes import Float
 from koss_plugins.layers.derivative import Derivative
 from koss_plugins.ops import Backend, GainNetwork, StateSpace, kalman_scan
 

@@ -1,12 +1,12 @@
-"""Lag windows over raw time steps, at the end of each patch."""
+"""Lag windows over raw time steps: at the end of each patch, and over the horizon."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Bool, Float, Int
 from koss_plugins.layers.patches import Patches
 from koss_plugins.layers.periods import autocorrelation
 
@@ -14,6 +14,17 @@ Lags: TypeAlias = int | Sequence[int] | Literal["auto"]
 
 _AUTOMATIC_COUNT = 16
 _LONGEST_AUTOMATIC = 1024
+_ECHO_PACE = 0.3  # at full pace the echo overfits
+
+
+def initial_lags(lags: Lags, input_size: int) -> Int[Tensor, " lags"]:
+    """For "auto" these only hold the place of the lags that `calibrate` will find."""
+    if isinstance(lags, str):
+        lags = min(_AUTOMATIC_COUNT, input_size)
+    chosen = torch.tensor(lags) if isinstance(lags, Sequence) else torch.arange(int(lags)) + 1
+    if chosen.max() > input_size:
+        raise ValueError(f"lags must be from 1 to input_size={input_size}, got {lags!r}")
+    return chosen
 
 
 class Lagged(NamedTuple):
@@ -32,12 +43,7 @@ class LagWindows(nn.Module):
         super().__init__()
         self.patches, self.input_size = patches, input_size
         self.automatic = isinstance(lags, str)
-        if isinstance(lags, str):
-            lags = min(_AUTOMATIC_COUNT, input_size)
-        chosen = torch.tensor(lags) if isinstance(lags, Sequence) else torch.arange(int(lags)) + 1
-        if chosen.max() > input_size:
-            raise ValueError(f"lags must be from 1 to input_size={input_size}, got {lags!r}")
-        self.register_buffer("lags", chosen)
+        self.register_buffer("lags", initial_lags(lags, input_size))
 
     def calibrate(self, x: Float[Tensor, "*batch span"], mask: Bool[Tensor, "*batch span"]) -> None:
         """Take the lags with the largest Yule-Walker coefficients, strongest first.
@@ -62,3 +68,32 @@ class LagWindows(nn.Module):
         x, mask = (nn.functional.pad(column, ahead).mT for column in (x, mask))
         sources = ends[:, None] - self.lags
         return Lagged(x[:, sources.abs()].mT, sources[:, None] < 0, x[:, ends], mask[:, ends])
+
+
+class LagEcho(nn.Module):
+    """Lag windows over the horizon: pulls each step towards the values at its lags.
+
+    How far depends on the input. Where a lag falls inside the horizon, a first forecast stands in.
+    """
+
+    def __init__(self, size: int, lags: int) -> None:
+        super().__init__()
+        self.pull = nn.Linear(size, lags)
+        nn.init.zeros_(self.pull.weight)
+        nn.init.zeros_(self.pull.bias)
+
+    def forward(
+        self,
+        features: Float[Tensor, "*batch size"],
+        history: Float[Tensor, "*batch time"],
+        first_forecast: Float[Tensor, "*batch horizon"],
+        lags: Int[Tensor, " lags"],
+    ) -> Float[Tensor, "*batch horizon"]:
+        span = torch.cat([history, first_forecast], -1)
+        steps = torch.arange(history.shape[-1], span.shape[-1], device=span.device)
+        pull = _ECHO_PACE * self.pull(features)
+        echoes = span.index_select(-1, (steps - lags[:, None]).flatten())
+        echoes = echoes.unflatten(-1, (len(lags), len(steps)))
+        return (pull[..., None, :] @ echoes)[..., 0, :] - pull.sum(
+            -1, keepdim=True
+        ) * first_forecast

@@ -2,8 +2,9 @@
 
 import math
 
-from jaxtyping import Float
 from torch import Tensor, nn
+
+from koss_plugins._shapes import Float
 
 MOST_EXACT = 50  # variables
 

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor
+
+from koss_plugins._shapes import Bool, Float
 
 # Only keeps 0 / 0 away. An epsilon of the usual size would flatten a series near 1e-9.
 _LEAST_VARIANCE = 1e-30

@@ -1,9 +1,10 @@
 """Cutting a window into patches, and embedding each as a token."""
 
 import torch
-from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import pad
+
+from koss_plugins._shapes import Float
 
 
 class Patches:

@@ -1,9 +1,9 @@
 """Finding seasonal periods in training windows, and saving them with a model."""
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.normalisation import standardise
 
 _LEAST_RISE = 0.05  # of a peak over the trough before it; sampling noise stays below this

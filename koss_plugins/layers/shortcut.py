@@ -1,10 +1,10 @@
 """The linear map from history to horizon that a network's forecast starts from."""
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.normalisation import Standardised
 
 _LONGEST = 1024  # steps of history; the closed-form fit is cubic in them

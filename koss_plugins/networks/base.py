@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.covariates import CovariateScaler
 from koss_plugins.layers.head import Head
 from koss_plugins.layers.patches import PatchEmbedding, Patches
@@ -106,7 +106,8 @@ class Network(nn.Module):
 
     calibrated: Tensor
 
-    def __init__(self, config: NetworkConfig, shapes: Shapes) -> None:
+    def __init__(self, config: NetworkConfig, shapes: Shapes, lags: int = 0) -> None:
+        """`lags` is how many lags the head echoes."""
         super().__init__()
         check_integer("input_size", shapes.input_size, 1)
         check_integer("the horizon", shapes.horizon, 1)
@@ -119,6 +120,7 @@ class Network(nn.Module):
             config.head_size,
             shapes.extras,
             config.dropout,
+            lags,
         )
         self.register_buffer("calibrated", torch.tensor(False))
 

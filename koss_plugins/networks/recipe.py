@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor, nn
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.networks.validation import check_integer, check_number
 
@@ -33,7 +33,7 @@ class Recipe:
 
     def windows_per_step(self, series: int) -> int:
         """Left as None, it falls as windows get wider, so that a step's cost stays about even."""
-        return self.windows_batch_size or max(4, min(128, 256 // series))
+        return self.windows_batch_size or max(8, 64 // series)
 
     def optimizer(self, model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
         """Only the weights of linear layers decay: state parameters, gains and biases don't."""

@@ -16,12 +16,12 @@ from koss_plugins.layers.hyper_state_block import (
     TimeBranch,
     VariableBranch,
 )
-from koss_plugins.layers.lags import Lags, LagWindows
+from koss_plugins.layers.lags import Lags, LagWindows, initial_lags
 from koss_plugins.layers.mixing import MOST_EXACT, ExactMixing, LowRankMixing
 from koss_plugins.layers.normalisation import Standardised, standardise
 from koss_plugins.networks.base import Network, NetworkConfig
 from koss_plugins.networks.recipe import Recipe
-from koss_plugins.networks.validation import check_choice, check_integer
+from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
 _CORRECTION_WEIGHT = 0.05
@@ -33,14 +33,14 @@ class TimeProConfig(NetworkConfig):
     """TimePro's hyperparameters. docs/models.md describes them."""
 
     recipe: ClassVar[Recipe] = Recipe(
-        learning_rate=2e-3, max_steps=1000, windows_batch_size=None, weight_decay=0.05
+        learning_rate=2e-3, max_steps=1200, windows_batch_size=None, weight_decay=0.05
     )
 
     hidden_size: int = 48
     state_size: int = 32
-    n_layers: int = 2
     lags: Lags = "auto"
     rank: int = 16
+    mixing_dropout: float = 0.5
     fusion: FusionKind = "outer"
     variable_branch: bool = True
     time_branch: bool = True
@@ -59,6 +59,7 @@ class TimeProConfig(NetworkConfig):
         else:
             check_integer("lags, unless a list or 'auto',", self.lags, 1, 1024)
         check_integer("rank", self.rank, 1, 1024)
+        check_number("mixing_dropout", self.mixing_dropout, 0, 1, "[)")
         check_choice("fusion", self.fusion, get_args(FusionKind))
         switches = "variable_branch", "time_branch", "instance_norm", "differencing"
         for name in (*switches, "gradient_checkpointing"):
@@ -80,7 +81,8 @@ class TimeProNetwork(Network):
     fixed_frame: Tensor
 
     def __init__(self, config: TimeProConfig, shapes: Shapes) -> None:
-        super().__init__(config, shapes)
+        echoed = len(initial_lags(config.lags, shapes.input_size)) * config.time_branch
+        super().__init__(config, shapes, echoed)
         self.config = config
         self.context = WindowContext(shapes.input_size, config.hidden_size)
         self.lag_windows = LagWindows(config.lags, self.tokeniser.patches, shapes.input_size)
@@ -94,7 +96,9 @@ class TimeProNetwork(Network):
         if config.variable_branch:
             exact = self.shapes.series <= MOST_EXACT
             mixing = ExactMixing(size) if exact else LowRankMixing(size, config.rank)
-            variable, lags = VariableBranch(size, state_size, mixing, config.backend), 2 * lags
+            dropout = config.mixing_dropout
+            variable = VariableBranch(size, state_size, mixing, dropout, config.backend)
+            lags *= 2
         if config.time_branch:
             time = TimeBranch(size, state_size, lags, config.backend)
         states = config.variable_branch + config.time_branch
@@ -135,7 +139,8 @@ class TimeProNetwork(Network):
                 tokens, miss = block(tokens, lagged)
             misses.append(miss)
 
-        location, unit, extras, correction = self.head(history, tokens.transpose(1, 2).flatten(2))
+        features = tokens.transpose(1, 2).flatten(2)
+        location, unit, extras, correction = self.head(history, features, self.lag_windows.lags)
         if self.config.differencing:
             location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)
             unit = unit.square().cumsum(-1).sqrt()

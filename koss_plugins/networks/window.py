@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxtyping import Bool, Float
 from torch import Tensor
+
+from koss_plugins._shapes import Bool, Float
 
 
 class Shapes(NamedTuple):

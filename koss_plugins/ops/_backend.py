@@ -28,24 +28,33 @@ _KERNEL_FILES = {"numba": "cpu", "triton": "gpu"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def resolve(backend: str, x: Tensor) -> str:
-    """The back end that runs an op on `x`."""
+def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:
+    """The back end that runs an op on `x`. `beyond_triton` names a limit that the call is past."""
     if backend not in ("auto", "reference", "numba", "triton"):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
     if x.numel() == 0:
         return "reference"
+    if x.dtype == torch.float64:
+        beyond_triton = "takes float32, bfloat16 and float16"
+    if not _HAS_TRITON:
+        beyond_triton = "needs the triton package"
     if backend == "auto":
         if x.is_cpu:
             return "numba"
-        fused = x.is_cuda and _HAS_TRITON and x.dtype != torch.float64
-        return "triton" if fused else "reference"
+        return "triton" if x.is_cuda and not beyond_triton else "reference"
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend 'numba' needs CPU tensors, got {x.device}; use 'auto'")
-    if backend == "triton" and not _HAS_TRITON:
-        raise ValueError("backend 'triton' needs the triton package; use 'auto'")
-    if backend == "triton" and x.dtype == torch.float64:
-        raise ValueError("backend 'triton' takes float32, bfloat16 and float16; use 'auto'")
+    if backend == "triton" and beyond_triton:
+        raise ValueError(f"backend 'triton' {beyond_triton}; use 'auto'")
     return backend
+
+
+def padded(size: int, at_least: int = 1) -> int:
+    """The power of two that holds `size`, as Triton's blocks need."""
+    block = at_least
+    while block < size:
+        block *= 2
+    return block
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -21,11 +21,6 @@ def contiguous(tensors: Any) -> list[Any]:
     return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
-def padded(size: int, at_least: int = 1) -> int:
-    """The power of two that holds `size`, as Triton's blocks need."""
-    return max(at_least, 1 << (size - 1).bit_length())
-
-
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Read as float32, with 0 outside `mask`."""

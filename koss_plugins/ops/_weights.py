@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import linear
+
+from koss_plugins._shapes import Float
 
 
 class GainNetwork(NamedTuple):

@@ -16,7 +16,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 @pytest.fixture(
     params=[
         KOSSConfig(gain_warmup_steps=0, gain_l2=0.1, patch_length=2, dropout=0),
-        TimeProConfig(dropout=0),
+        TimeProConfig(dropout=0, mixing_dropout=0),
     ],
     ids=["KOSS", "TimePro"],
 )

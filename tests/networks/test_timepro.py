@@ -7,14 +7,16 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, softplus
 
 from koss_plugins.layers.hyper_state_block import Recurrence
-from koss_plugins.layers.lags import LagWindows
+from koss_plugins.layers.lags import LagEcho, LagWindows
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.patches import Patches
 from koss_plugins.networks import TimeProConfig
 from tests.networks.helpers import gradients, random_window, shaken
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
-SMALL = TimeProConfig(hidden_size=5, state_size=3, rank=2, lags=[1, 4, 9], patch_length=4)
+SMALL = TimeProConfig(
+    hidden_size=5, state_size=3, rank=2, lags=[1, 4, 9], patch_length=4, n_layers=2
+)
 
 
 def full_correlation(mixing, X):
@@ -60,7 +62,7 @@ def test_the_network_equals_its_literal_equations(series):
     for block in network.blocks:
         pairs = zip(tokens, raw, strict=True)
         tokens = torch.stack([literal_block(block, X, x, ends, SMALL.lags) for X, x in pairs])
-    expected = network.head(history, tokens.transpose(1, 2).flatten(2))
+    expected = network.head(history, tokens.transpose(1, 2).flatten(2), torch.tensor(SMALL.lags))
     torch.testing.assert_close(network(window)[:3], expected[:3], rtol=1e-10, atol=1e-10)
 
 
@@ -86,6 +88,16 @@ def test_decays_stay_within_0_and_1(seed, scale):
         weight.data.normal_(std=scale)
     found = recurrence.decay(torch.randn(3, 7, 2, 4))
     assert ((found >= 0) & (found <= 1)).all()
+
+
+def test_the_echo_reads_each_horizon_step_at_its_lags():
+    echo = LagEcho(size=1, lags=2)
+    echo.pull.bias.data = torch.tensor([1.0, 10.0])
+    history, first = torch.tensor([1.0, 2, 4]), torch.tensor([8.0, 16])
+    pulled = torch.tensor([(4 - 8) + 10 * (1 - 8), (8 - 16) + 10 * (2 - 16)])
+    torch.testing.assert_close(
+        echo(torch.zeros(1), history, first, torch.tensor([1, 3])), 0.3 * pulled
+    )
 
 
 def test_gradient_checkpointing_saves_memory_and_changes_nothing():

@@ -50,6 +50,7 @@ UNUSUAL = {
         "n_layers": 3,
         "lags": [2, 12],
         "rank": 3,
+        "mixing_dropout": 0.2,
         "fusion": "concat",
         "variable_branch": False,
         "instance_norm": False,

@@ -28,6 +28,7 @@ class Target:
 
 def compile_only(kernel, grid, *args, **constants):
     compiled = kernel.warmup(*args, grid=grid, **constants)
+    assert compiled.metadata.shared <= 99 * 1024  # the least that an sm_8x card offers
     print(kernel.fn.__module__.split(".")[-2], kernel.fn.__name__, len(compiled.asm["cubin"]))
 
 
@@ -38,6 +39,7 @@ for (run, tensors), dtype in [
     (linear_case(1, 4096, 32), torch.float32),
     (kalman_case(2, 21, 32, state=8, hidden=8), torch.float16),
     (kalman_case(2, 21, 5, dt=True), torch.float32),
+    (kalman_case(2, 21, 5, state=128, hidden=16), torch.bfloat16),
     (filter_case(3, 20, periods=()), torch.float32),
     (filter_case(3, 20, periods=(1, 7), controls=True), torch.float32),
 ]:

@@ -47,7 +47,8 @@ LARGE = {
     "linear, many": partial(linear_case, 70, 42, 500),
     "kalman": partial(kalman_case, 9, 63, 500, state=8, hidden=8),
     "kalman, many": partial(kalman_case, 140, 5, 500, segment=2),
-    "kalman, widest": partial(kalman_case, 2, 20, 9, state=128, hidden=128),
+    "kalman, widest": partial(kalman_case, 2, 20, 9, state=32, hidden=64),
+    "kalman, most states": partial(kalman_case, 2, 20, 9, state=128, hidden=16),
     "filter": partial(filter_case, 500, 336, periods=(24, 48, 168), controls=True),
 }
 
@@ -74,6 +75,14 @@ def test_values_and_gradients(name, kernel):
 def test_large_inputs(name, kernel):
     skip_if_interpreted(kernel)
     compare(LARGE[name](), kernel)
+
+
+def test_auto_takes_a_network_too_wide_for_triton():
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    run, tensors = case = kalman_case(2, 20, 9, state=128, hidden=128)
+    compare(case, ("auto", device))
+    with pytest.raises(ValueError, match="backend 'triton'"):
+        run("triton", **convert(tensors, torch.float32, device))
 
 
 def test_time_split_into_chunks(kernel, monkeypatch):

@@ -1,12 +1,23 @@
 """`kalman_scan`: checks its arguments and picks a back end."""
 
-from jaxtyping import Float
 from torch import Tensor
 
-from koss_plugins.ops._backend import Backend, resolve, run_kernel, run_reference, state_dtype
+from koss_plugins._shapes import Float
+from koss_plugins.ops._backend import (
+    Backend,
+    padded,
+    resolve,
+    run_kernel,
+    run_reference,
+    state_dtype,
+)
 from koss_plugins.ops._checks import check_network, check_sequence, check_tensor
 from koss_plugins.ops._kalman_scan import reference
 from koss_plugins.ops._weights import GainNetwork, StateSpace
+
+_TRITON_LIMIT = (
+    "takes up to 2,048 states times gain units, each rounded up to a power of two from 16"
+)
 
 
 def kalman_scan(
@@ -41,7 +52,8 @@ def kalman_scan(
     check_tensor("system.skip", system.skip, (channels,), x)
     check_network(network, 1 + state_size, state_size, x)
 
-    chosen = resolve(backend, x)
+    too_wide = padded(state_size, 16) * padded(len(network.b1), 16) > 2048  # for shared memory
+    chosen = resolve(backend, x, _TRITON_LIMIT if too_wide else "")
     dtype, state = x.dtype, state_dtype(x.dtype)
     system = StateSpace(*[weight.to(state) for weight in system])
     network = GainNetwork(*[weight.to(state) for weight in network])

@@ -12,13 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from koss_plugins.ops._gpu import contiguous, expm1, launch, load, padded, relu
+from koss_plugins.ops._backend import padded
+from koss_plugins.ops._gpu import contiguous, expm1, launch, load, relu
 from koss_plugins.ops._weights import split_like
 
 _LANES = 16
 _CHUNK = 16
 _MAX_PROGRAMS = 4096  # bounds the scratch memory; fixed, so that sums don't depend on the GPU
-_MAX_WIDTH = 128
 
 
 @triton.jit
@@ -287,11 +287,6 @@ def _chunk_length(steps: int, segment_length: int) -> int:
 def _run(kernel: Any, programs: int, inputs: Sequence[Any], segment: int, *tensors: Any) -> None:
     x, dx, dt, *weights = contiguous(inputs)
     (batch, steps, channels), (size, width) = x.shape, weights[-2].shape
-    if max(size, width) > _MAX_WIDTH:
-        raise ValueError(
-            f"backend 'triton' takes up to {_MAX_WIDTH} states and gain units, "
-            f"got {size} and {width}; use backend='reference'"
-        )
     blocks = padded(size, 16), padded(width, 16)
     launch(
         kernel,

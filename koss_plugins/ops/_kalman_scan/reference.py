@@ -1,9 +1,9 @@
 """The KOSS recurrence, one segment at a time."""
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
+from koss_plugins._shapes import Float
 from koss_plugins.ops._linear_scan.reference import linear_scan
 from koss_plugins.ops._weights import GainNetwork, StateSpace
 

@@ -1,9 +1,9 @@
 """`linear_scan`: checks its arguments and picks a back end."""
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
 
+from koss_plugins._shapes import Float
 from koss_plugins.ops._backend import Backend, resolve, run_kernel, state_dtype
 from koss_plugins.ops._checks import check_sequence, check_tensor
 from koss_plugins.ops._linear_scan import reference

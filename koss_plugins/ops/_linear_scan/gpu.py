@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from koss_plugins.ops._gpu import contiguous, launch, load, padded
+from koss_plugins.ops._backend import padded
+from koss_plugins.ops._gpu import contiguous, launch, load
 
 _MAX_CHUNKS = 128
 

@@ -1,8 +1,9 @@
 """The linear recurrence, one step at a time."""
 
 import torch
-from jaxtyping import Float
 from torch import Tensor
+
+from koss_plugins._shapes import Float
 
 
 def linear_scan(

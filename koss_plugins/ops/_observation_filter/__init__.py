@@ -1,9 +1,9 @@
 """`observation_filter`: checks its arguments and picks a back end."""
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.ops._backend import Backend, resolve, run_kernel, run_reference, state_dtype
 from koss_plugins.ops._checks import check_network, check_sequence, check_tensor
 from koss_plugins.ops._observation_filter import reference

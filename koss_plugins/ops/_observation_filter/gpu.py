@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from koss_plugins.ops._gpu import contiguous, launch, load, padded, relu
+from koss_plugins.ops._backend import padded
+from koss_plugins.ops._gpu import contiguous, launch, load, relu
 from koss_plugins.ops._observation_filter import reference
 from koss_plugins.ops._weights import split_like
 

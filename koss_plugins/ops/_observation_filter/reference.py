@@ -1,9 +1,9 @@
 """The Kalman measurement update, one step at a time."""
 
 import torch
-from jaxtyping import Bool, Float
 from torch import Tensor
 
+from koss_plugins._shapes import Bool, Float
 from koss_plugins.ops._weights import FilterDynamics, Filtered, GainNetwork
 
 # Season and trend can feed each other for some weights. The limit, far outside standardised
