@@ -15,7 +15,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -41,49 +40,42 @@ TESTS = [
     "tests/networks/test_both.py",
 ]
 # (batch, time, channels)
-LINEAR_SHAPES = [
-    (128, 42, 80),
-    (128, 720, 80),
-    (128, 42, 800),
-    (128, 336, 800),
-    (1024, 96, 1024),
-    (1, 16384, 64),
+FORECASTING = [(128, 42, 80), (128, 720, 80), (128, 42, 800), (128, 336, 800), (1024, 96, 1024)]
+LONG = (1, 16384, 64)
+PEERS = [
+    ("accelerated_scan.scalar", "scan"),
+    ("fla.ops.hgrn", "fused_recurrent_hgrn"),
+    ("fla.ops.hgrn", "chunk_hgrn"),
 ]
+# It takes only powers of two, and runs nvcc when imported.
+CUDA_PEER = ("accelerated_scan.warp", "scan")
+COMPILE_SECONDS = 240
 # Contestants that run side by side: (what, shape, their steps, a note from each's graph time).
 Contest = tuple[str, tuple[int, ...], dict[str, Step], Callable[[float], str]]
 
 
-def linear_peers() -> Iterator[tuple[str, Callable[..., Any], bool]]:
-    """Each as `scan(a, b)`, and whether it wants time last. None pays for a change of layout."""
-    for module, function in (
-        ("accelerated_scan.scalar", "scan"),
-        ("accelerated_scan.warp", "scan"),
-        ("fla.ops.hgrn", "fused_recurrent_hgrn"),
-        ("fla.ops.hgrn", "chunk_hgrn"),
-    ):
-        try:
-            scan = getattr(importlib.import_module(module), function)
-        except (ImportError, OSError, RuntimeError) as error:  # the warp scan compiles on import
-            print(f"not timing {module}: {error}", file=sys.stderr)
-            continue
-        if function == "scan":
-            yield module, lambda a, b, scan=scan: [scan(a, b)], True
-        else:
-            yield function, lambda a, b, scan=scan: scan(b, a)[:1], False
-
-
-def linear_contests() -> Iterator[Contest]:
-    peers = list(linear_peers())
-    for shape in LINEAR_SHAPES:
+def linear_contests(
+    shapes: list[tuple[int, int, int]], peers: list[tuple[str, str]]
+) -> Iterator[Contest]:
+    """Each peer gets its inputs in its own layout, so none pays for a conversion."""
+    for shape in shapes:
         a, b = torch.rand(shape, device="cuda"), torch.randn(shape, device="cuda")
         steps = {"ours": forward_and_backward(lambda a, b: [linear_scan(a, b)], {"a": a, "b": b})}
-        for name, scan, time_last in peers:
-            if name.endswith("warp") and shape[1].bit_count() > 1:
-                continue  # powers of two only
-            inputs = (a.mT.contiguous(), b.mT.contiguous()) if time_last else (a.log(), b)
-            steps[name] = forward_and_backward(scan, dict(zip("ab", inputs, strict=True)))
+        for module, function in peers:
+            if importlib.util.find_spec(module.split(".")[0]) is None:
+                continue
+            scan = getattr(importlib.import_module(module), function)
+            if function == "scan":
+                inputs = {"a": a.mT.contiguous(), "b": b.mT.contiguous()}
+                steps[module] = forward_and_backward(lambda a, b, f=scan: [f(a, b)], inputs)
+            else:
+                inputs = {"x": b, "g": a.log()}
+                steps[function] = forward_and_backward(lambda x, g, f=scan: f(x, g)[:1], inputs)
         moved = 8 * a.nbytes  # read a, b, write h; read a, h, dh, write da, db
         yield "linear_scan", shape, steps, lambda s, moved=moved: f"{moved / s / 1e9:.0f} GB/s"
+
+
+def copy_contests() -> Iterator[Contest]:
     source, target = torch.rand(2, 2**28, device="cuda")
     steps = {"torch": partial(target.copy_, source)}
     yield "copy", (2**28,), steps, lambda s: f"{2 * source.nbytes / s / 1e9:.0f} GB/s"
@@ -98,22 +90,24 @@ def fused_contest(what: str, case: Any, *others: str) -> Contest:
     return what, shape, steps, lambda s: f"{batch * length / s / 1e6:.1f} M tokens/s"
 
 
-def kalman_contests() -> Iterator[Contest]:
-    case = partial(kalman_case, 1024, 42, 96, state=16, hidden=16)
-    yield fused_contest("kalman_scan", case(), "eager reference", "compiled reference")
-    for segment in (1, 8, 32):
-        yield fused_contest(f"kalman_scan, segment {segment}", case(segment=segment))
+KALMAN = partial(kalman_case, 1024, 42, 96, state=16, hidden=16)
+
+
+def eager_contests() -> Iterator[Contest]:
+    for segment in (1, 8, 16, 32):
+        others = ["eager reference"] * (segment == 16)
+        yield fused_contest(f"kalman_scan, segment {segment}", KALMAN(segment=segment), *others)
     default = kalman_case(128, 21, 32, state=8, hidden=8)
     yield fused_contest("kalman_scan, 8 states", default, "eager reference")
-
-
-def filter_contests() -> Iterator[Contest]:
-    # Compiling the reference unrolls time, which limits that comparison to a short window.
-    short = filter_case(16384, 32, (6, 24), hidden=8)
-    yield fused_contest("observation_filter", short, "eager reference", "compiled reference")
     for batch in (256, 16384):
         case = filter_case(batch, 336, (24, 48, 144, 168), hidden=8)
         yield fused_contest("observation_filter", case, "eager reference")
+
+
+def compiled_contests(op: str) -> Iterator[Contest]:
+    # Compiling the reference unrolls time, which limits the filter to a short window.
+    case = KALMAN() if op == "kalman_scan" else filter_case(16384, 16, (4, 12), hidden=8)
+    yield fused_contest(op, case, "compiled reference")
 
 
 NETWORKS = {
@@ -153,16 +147,19 @@ def network_contests(name: str) -> Iterator[Contest]:
     yield f"{name} training step", (batch, shapes.series, shapes.input_size), steps, lambda _: ""
 
 
-SECTIONS = [
-    linear_contests,
-    kalman_contests,
-    filter_contests,
-    *(partial(network_contests, name) for name in NETWORKS),
-]
+SECTIONS = {
+    "linear_scan": partial(linear_contests, [*FORECASTING, LONG], PEERS),
+    "linear_scan beside CUDA": partial(linear_contests, [LONG], [CUDA_PEER]),
+    "copy": copy_contests,
+    "eager references": eager_contests,
+    "compiled kalman_scan": partial(compiled_contests, "kalman_scan"),
+    "compiled observation_filter": partial(compiled_contests, "observation_filter"),
+    **{name: partial(network_contests, name) for name in NETWORKS},
+}
 
 
 @cache
-def prepared(section: int) -> list[Contest]:
+def prepared(section: str) -> list[Contest]:
     contests = list(SECTIONS[section]())
     for _, _, steps, _ in contests:
         for step in steps.values():
@@ -171,11 +168,11 @@ def prepared(section: int) -> list[Contest]:
     return contests
 
 
-def prepare(section: int) -> None:
+def prepare(section: str) -> None:
     prepared(section)
 
 
-def time_section(section: int) -> list[list[str]]:
+def time_section(section: str) -> list[list[str]]:
     rows = []
     for what, shape, steps, note in prepared(section):
         eager = seconds(*steps.values())
@@ -209,27 +206,37 @@ def run_tests(*arguments: str) -> bool:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("this benchmark needs a CUDA GPU")
-    began, context = time.perf_counter(), multiprocessing.get_context("spawn")
-    workers = [ProcessPoolExecutor(1, context) for _ in SECTIONS]
-    compiling = [worker.submit(prepare, section) for section, worker in enumerate(workers)]
-    passed = run_tests(*TESTS, *(["-n", "6"] if importlib.util.find_spec("xdist") else []))
-    errors = [future.exception() for future in compiling]
+    began, new_worker = time.perf_counter(), partial(multiprocessing.get_context("spawn").Pool, 1)
 
-    jobs = [(worker, time_section, i) for i, worker in enumerate(workers) if errors[i] is None]
-    jobs += [(ProcessPoolExecutor(1, context), time_first_call, name) for name in NETWORKS]
+    def progress(*message: object) -> None:
+        print(f"[{time.perf_counter() - began:.0f} s]", *message, file=sys.stderr, flush=True)
+
+    workers = {section: new_worker() for section in SECTIONS}
+    compiling = {name: worker.apply_async(prepare, [name]) for name, worker in workers.items()}
+    passed = run_tests(*TESTS, *(["-n", "4"] if importlib.util.find_spec("xdist") else []))
     rows = [HEADER]
-    for worker, job, argument in jobs:
-        with worker:
-            future = worker.submit(job, argument)
-            errors.append(future.exception())
-            rows += [] if errors[-1] else future.result()
+    for section, job in compiling.items():
+        job.wait(max(0, began + COMPILE_SECONDS - time.perf_counter()))
+        if not job.ready():
+            workers.pop(section).terminate()
+            rows.append([section, "", "", "", "", "", f"not compiled in {COMPILE_SECONDS} s"])
+        progress(section, "compiled" if job.ready() else "dropped")
+
+    jobs = [(time_section, section) for section in workers]
+    for function, name in jobs + [(time_first_call, name) for name in NETWORKS]:
+        with workers.pop(name, None) or new_worker() as worker:
+            try:
+                found = worker.apply_async(function, [name]).get(timeout=90)
+            except Exception as error:  # a broken peer shouldn't cost the other figures
+                progress(error.__cause__ or repr(error))
+                found, passed = [[name, "", "", "", "", "", "failed"]], False
+        progress(*found)
+        rows += found
     passed &= run_tests("tests/ops/test_huge_tensors.py")  # last, as it fills the GPU
 
-    for error in filter(None, errors):
-        print(error.__cause__ or error, file=sys.stderr)
     print(f"\n{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n{markdown(rows)}\n")
-    print(f"tests {'passed' if passed else 'FAILED'}; {time.perf_counter() - began:.0f} s in all")
-    sys.exit(not passed or any(errors))
+    progress("all passed" if passed else "FAILED")
+    sys.exit(not passed)
 
 
 if __name__ == "__main__":

@@ -17,14 +17,14 @@ Step = Callable[[], Any]
 
 def forward_and_backward(run: Callable[..., Sequence[Tensor]], tensors: dict[str, Tensor]) -> Step:
     """One pass each way through `run(**tensors)`, to the gradient of every input."""
-    with torch.no_grad():
-        upstream = [torch.randn_like(result) for result in run(**tensors)]
+    upstream: list[Tensor] = []
 
     def step() -> Any:
         leaves = {name: t.detach().requires_grad_() for name, t in tensors.items()}
-        return torch.autograd.grad(
-            run(**leaves), list(leaves.values()), upstream, allow_unused=True
-        )
+        results = run(**leaves)
+        if not upstream:
+            upstream.extend(map(torch.randn_like, results))
+        return torch.autograd.grad(results, list(leaves.values()), upstream, allow_unused=True)
 
     return step
 

@@ -40,7 +40,8 @@ def test_the_filter_rejects_spikes():
         result = backtest(frame, held_out=120, max_steps=100, **settings)
         return mae(result.drop(columns="y").merge(clean))
 
-    assert error() < 0.11 < 0.13 < error(gain_bounds=(1, 1))
+    undamaged = mae(backtest(clean, held_out=120, max_steps=100))
+    assert error() - undamaged < (error(gain_bounds=(1, 1)) - undamaged) / 2
 
 
 @pytest.mark.parametrize("scale", [2.0**-30, 2.0**30])

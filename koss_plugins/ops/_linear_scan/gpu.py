@@ -97,11 +97,13 @@ def _scan(
 
 
 def _plan(series: int, steps: int) -> tuple[int, int, int, int]:
-    """Steps and lanes of a tile, its warps, and the length of a chunk."""
-    if series >= 32768:
-        return 8, 128, 1, steps
-    if series >= 4096:
-        return 16, 32, 1, steps
+    """Steps and lanes of a tile, its warps, and the length of a chunk. Tuned on an H200."""
+    if series >= 2**18:
+        return 16, 64, 2, steps
+    if series >= 2**15 or (series >= 2**12 and steps <= 64):
+        return 8, 32, 1, steps
+    if series >= 2**12:
+        return 64, 32, 4, steps
     lanes = min(32, padded(series))
     tile_steps = min(padded(steps), 2048 // lanes)
     tiles = -(-steps // tile_steps)
