@@ -81,5 +81,6 @@ class Head(nn.Module):
         # A flat window has no scale of its own, yet its future is still uncertain.
         level = torch.where(history.shift == 0, torch.inf, history.shift.abs())
         scale = torch.where(history.is_flat, level.minimum(self.typical_scale), history.scale)
-        departure = (correction / self.typical_error).square().mean()
+        # The logarithm lets a large, real effect through.
+        departure = (correction / self.typical_error).square().log1p().mean()
         return location, scale * self.typical_error, extras, departure

@@ -18,7 +18,7 @@ from koss_plugins.networks.validation import check_choice, check_integer, check_
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
 _CORRECTION_WEIGHT = 0.25
-_SURPRISE_WEIGHT = 0.3
+_SURPRISE_WEIGHT = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)

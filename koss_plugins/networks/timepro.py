@@ -33,14 +33,14 @@ class TimeProConfig(NetworkConfig):
     """TimePro's hyperparameters. docs/models.md describes them."""
 
     recipe: ClassVar[Recipe] = Recipe(
-        learning_rate=4e-3, max_steps=1200, windows_batch_size=None, weight_decay=0.05
+        learning_rate=3e-3, max_steps=1200, windows_batch_size=None, weight_decay=0.05
     )
 
     hidden_size: int = 48
     state_size: int = 32
     lags: Lags = "auto"
     rank: int = 16
-    mixing_dropout: float = 0.25
+    mixing_dropout: float = 0.1
     fusion: FusionKind = "outer"
     variable_branch: bool = True
     time_branch: bool = True
