@@ -48,7 +48,7 @@ def main() -> None:
         steps = [step(case, "numba"), step(case, "reference")]
         if name == "linear_scan":
             steps.append(step((lambda _, a, b: [pscan(a, b)], case[1]), ""))
-        ours, *others = seconds(*steps, rounds=9)
+        ours, *others = seconds(*steps, rounds=15)
         ratios = [f"{other / ours:.1f}x" for other in others] + [""]
         memory = [f"{peak_megabytes(s):.1f}" for s in steps[:2]]
         rows.append([name, str(shape), f"{ours * 1e3:.2f}", *ratios[:2], *memory])

@@ -62,6 +62,11 @@ def state_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def cast(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """Each of `tensors` in `dtype`, None as it is. Even an idle `.to` shows at small sizes."""
+    return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
+
+
 def run_reference(reference: Callable[..., _Result], x: Tensor, *args: Any) -> _Result:
     """Call `reference(x, *args)` out of autocast's reach."""
     with torch.autocast(x.device.type, enabled=False):

@@ -37,7 +37,9 @@ def test_a_static_covariate(cls):
     frame = long_frame(y=(noise((8, 500)) + drift[:, None]).cumsum(1))
     static = pd.DataFrame({"unique_id": range(8), "drift": 1000 * drift})
     blind = mae(backtest(frame, cls, h=12, input_size=3, **TRAINED))
-    informed = mae(backtest(frame, cls, static, h=12, input_size=3, stat_exog_list=["drift"], **TRAINED))
+    informed = mae(
+        backtest(frame, cls, static, h=12, input_size=3, stat_exog_list=["drift"], **TRAINED)
+    )
     assert informed < 0.9 * blind
 
 

@@ -178,7 +178,7 @@ def _exp_parts(x: _Traced) -> tuple[_Traced, _Traced]:
     single = x.value.type.element == ir.FloatType()
     # In float32 the limit stops well short of subnormal numbers, which are slow.
     bits, mantissa, bias, degree, limit = (
-        (32, 23, 127, 7, 60) if single else (64, 52, 1023, 13, 700)
+        (32, 23, 127, 6, 60) if single else (64, 52, 1023, 13, 700)
     )
     x = clamp(x, limit)
     shifter = 1.5 * 2**mantissa + bias  # adding it rounds, and leaves n + bias in the low bits

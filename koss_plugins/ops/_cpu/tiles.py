@@ -7,11 +7,14 @@ several batch rows. Lanes past the last series are read as 0 and never written b
 from typing import Any, TypeAlias
 
 import numba
+import numpy as np
+import torch
 from torch import Tensor
 
 from koss_plugins.ops._cpu.simd import LANES
 
 Array: TypeAlias = Any
+_PRECISIONS = {torch.float32: np.float32, torch.float64: np.float64}
 
 # Compiled on first use for each precision, and kept on disk.
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
@@ -29,8 +32,8 @@ def as_array(tensor: Tensor | None, like: Tensor, ndim: int) -> Array:
     None gives an empty array, so that optional arguments need no kernel of their own.
     """
     if tensor is None:
-        return like.new_empty((0,) * ndim).numpy()
-    array = tensor.detach().to(like.dtype).contiguous().numpy()
+        return np.empty((0,) * ndim, _PRECISIONS[like.dtype])
+    array = np.ascontiguousarray(tensor.numpy(force=True), _PRECISIONS[like.dtype])
     return array.reshape(array.shape + (1,) * (ndim - array.ndim))
 
 

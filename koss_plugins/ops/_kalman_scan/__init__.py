@@ -5,6 +5,7 @@ from torch import Tensor
 from koss_plugins._shapes import Float
 from koss_plugins.ops._backend import (
     Backend,
+    cast,
     padded,
     resolve,
     run_kernel,
@@ -55,11 +56,10 @@ def kalman_scan(
     too_wide = padded(state_size, 16) * padded(len(network.b1), 16) > 2048  # for shared memory
     chosen = resolve(backend, x, _TRITON_LIMIT if too_wide else "")
     dtype, state = x.dtype, state_dtype(x.dtype)
-    system = StateSpace(*[weight.to(state) for weight in system])
-    network = GainNetwork(*[weight.to(state) for weight in network])
-    dt = None if dt is None else dt.to(state)
+    system, network = StateSpace(*cast(system, state)), GainNetwork(*cast(network, state))
+    (dt,) = cast([dt], state)
     if chosen != "triton":  # which reads half precision as it is
-        x, dx = x.to(state), dx.to(state)
+        x, dx = cast([x, dx], state)
     if chosen == "reference":
         y = run_reference(reference.kalman_scan, x, dx, system, network, dt, segment_length)
     else:

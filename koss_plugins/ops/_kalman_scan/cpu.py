@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from koss_plugins.ops._cpu.simd import (
@@ -42,15 +41,16 @@ A, C, PREDICTOR, READOUT, SKIP = range(5)
 
 
 @helper
-def _load_tile(index: int, series: Any, system: Array, tile: Array, lanes: Array) -> None:
+def _load_tile(index: int, series: Any, system: Any, tile: Array, lanes: Array) -> None:
     for row in range(len(series)):
         gather(series[row], index, tile[row])
-    _, channels, size = system.shape
-    for lane in range(LANES):
-        channel = (index * LANES + lane) % channels
-        for row in range(len(system)):
-            for n in range(size):
-                lanes[row, n, lane] = system[row, channel, n]
+    for row in range(len(system)):
+        matrix = system[row]
+        channel = index * LANES % len(matrix)
+        for lane in range(LANES):
+            for n in range(matrix.shape[1]):
+                lanes[row, n, lane] = matrix[channel, n]
+            channel = channel + 1 if channel + 1 < len(matrix) else 0
 
 
 @helper
@@ -94,11 +94,13 @@ def _scan_tile(
             innovation = x - predicted
             for j in range(hidden_size):
                 hidden[j] = relu(offset[j] + w1[j, 0] * innovation)
-            for n in range(size):
-                logit = fill(x, b2[n])
+            for n in range(0, size, 2):  # two sums at once keep the multipliers busy
+                m = min(n + 1, size - 1)
+                logit, other = fill(x, b2[n]), fill(x, b2[m])
                 for j in range(hidden_size):
                     logit += w2[n, j] * hidden[j]
-                gains[t * keep, n] = logit
+                    other += w2[m, j] * hidden[j]
+                gains[t * keep, n], gains[t * keep, m] = logit, other
             for n in range(size):  # a loop of its own, so that the exponentials overlap
                 gains[t * keep, n] = sigmoid(gains[t * keep, n])
                 if not regular:
@@ -126,16 +128,14 @@ def _unscan_tile(
     work: Vectors,
     grads: Vectors,
     grad_system: Vectors,
-    grad_network: Vectors,
+    grad_weights: Any,
 ) -> None:
     """From row Y of `grads`, fill its other rows, and add to the gradients of the weights."""
     w1, b1, w2, _ = weights
     steps, (size, hidden_size) = tile.shape[1], w2.shape
     offset, a = work[0, :hidden_size], work[2]
     grad_offset, grad_h, grad_logit = work[3], work[4], work[5]
-    at_b1 = w1.size  # where each part of the network starts in `grad_network`
-    at_w2 = at_b1 + hidden_size
-    at_b2 = at_w2 + w2.size
+    grad_w1, grad_b1, grad_w2, grad_b2 = grad_weights
     zero = fill(a[0], 0)
     for n in range(size):
         grad_h[n] = zero
@@ -148,11 +148,10 @@ def _unscan_tile(
 
         for t in range(min(start + segment_length, steps) - 1, start - 1, -1):
             x, dx, grad_y = tile[X, t], tile[DX, t], grads[Y, t]
-            dt = fill(x, 1) if regular else tile[DT, t]
             grad_system[SKIP, 0] += grad_y * x
             grad_x, grad_dx, grad_dt = grad_y * system[SKIP, 0], zero, zero
             for n in range(size):
-                a_n = a[n] if regular else expm1(dt * system[A, n])
+                a_n = a[n] if regular else expm1(tile[DT, t] * system[A, n])
                 K, before = gains[t, n], h[t, n]
                 k = K * system[C, n]
                 grad_system[READOUT, n] += grad_y * h[t + 1, n]
@@ -161,13 +160,16 @@ def _unscan_tile(
                 grad_dx += grad * K
                 grad_x -= grad * K * a_n * (1 - k)
                 grad_step = grad * ((1 - k * k) * before - K * (1 - k) * x) * (1 + a_n)
-                grad_system[A, n] += grad_step * dt
-                grad_dt += grad_step * system[A, n]
+                if regular:
+                    grad_system[A, n] += grad_step
+                else:
+                    grad_system[A, n] += grad_step * tile[DT, t]
+                    grad_dt += grad_step * system[A, n]
                 grad_k = grad * a_n * (K * x - 2 * k * before)
                 grad_system[C, n] += grad_k * K
                 grad_K = grad * (dx - a_n * (1 - k) * x) + grad_k * system[C, n]
                 grad_logit[n] = grad_K * K * (1 - K)
-                grad_network[at_b2 + n] += grad_logit[n]
+                grad_b2[n] += grad_logit[n]
 
             innovation, grad_innovation = x - predicted, zero
             for j in range(hidden_size):
@@ -175,24 +177,37 @@ def _unscan_tile(
                 for n in range(size):
                     logit = grad_logit[n]
                     grad_hidden += w2[n, j] * logit
-                    grad_network[at_w2 + n * hidden_size + j] += logit * hidden
+                    grad_w2[n, j] += logit * hidden
                 grad_unit = where_above(hidden, 0, grad_hidden, 0)
                 grad_offset[j] += grad_unit
-                grad_network[j * (1 + size)] += grad_unit * innovation
+                grad_w1[j, 0] += grad_unit * innovation
                 grad_innovation += w1[j, 0] * grad_unit
             grad_predicted -= grad_innovation
             grads[X, t], grads[DX, t], grads[DT, t] = grad_x + grad_innovation, grad_dx, grad_dt
 
         for j in range(hidden_size):
-            grad_network[at_b1 + j] += grad_offset[j]
+            grad_b1[j] += grad_offset[j]
         for n in range(size):
             s = h[start, n]
             grad_system[PREDICTOR, n] += grad_predicted * s
             grad = grad_h[n] + grad_predicted * system[PREDICTOR, n]
             for j in range(hidden_size):
                 grad += w1[j, 1 + n] * grad_offset[j]
-                grad_network[j * (1 + size) + 1 + n] += grad_offset[j] * s
+                grad_w1[j, 1 + n] += grad_offset[j] * s
             grad_h[n] = grad
+
+
+@helper
+def _parts(flat: Array, size: int, hidden_size: int) -> Any:
+    """Views of `flat` (weights, LANES) in the shapes of w1, b1, w2 and b2."""
+    b1 = hidden_size * (1 + size)
+    w2 = b1 + hidden_size
+    return (
+        as_vectors(flat[:b1].reshape(hidden_size, 1 + size, LANES)),
+        as_vectors(flat[b1:w2]),
+        as_vectors(flat[w2:-size].reshape(size, hidden_size, LANES)),
+        as_vectors(flat[-size:]),
+    )
 
 
 @kernel
@@ -200,7 +215,7 @@ def _run_tiles(
     start: int,
     stop: int,
     series: Any,
-    system: Array,
+    system: Any,
     weights: Any,
     segment_length: int,
     y: Array,
@@ -230,26 +245,26 @@ def _run_tiles(
             continue
         gather(y, index, grads[Y])
         by_lane = np.zeros((5, size, LANES), dtype)
-        network = as_vectors(np.zeros((grad_network.shape[1], LANES), dtype))
-        _unscan_tile(*scan, as_vectors(grads), as_vectors(by_lane), network)
+        flat = np.zeros((grad_network.shape[1], LANES), dtype)
+        _unscan_tile(*scan, as_vectors(grads), as_vectors(by_lane), _parts(flat, size, hidden_size))
         for row in range(len(grad_series)):
             scatter(grads[row], index, grad_series[row])
         scatter(by_lane.reshape(-1, LANES), index, grad_system)
-        for i in range(len(network)):
-            grad_network[index, i] = total(network[i])
+        sums = as_vectors(flat)
+        for i in range(len(sums)):
+            grad_network[index, i] = total(sums[i])
 
 
 def _launch(inputs: Sequence[Any], segment_length: int, y: Tensor, *grads: Tensor | None) -> None:
-    x, dx, dt, *matrices, skip = inputs[:8]
+    x, dx, dt, *system = inputs[:8]
     weights = tuple(as_array(weight, x, weight.ndim) for weight in inputs[8:])
     series = x, dx, None if dt is None else dt[..., None].expand_as(x)
-    system = torch.stack([*matrices, skip[:, None].expand_as(matrices[0])])
     run_in_parallel(
         _run_tiles,
         count_tiles(x.shape[0] * x.shape[2]),
         x.numel() * weights[2].size,
         tuple(as_array(tensor, x, 3) for tensor in series),
-        as_array(system, x, 3),
+        tuple(as_array(matrix, x, 2) for matrix in system),
         weights,
         segment_length,
         as_array(y, x, 3),

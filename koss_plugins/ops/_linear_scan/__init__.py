@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from koss_plugins._shapes import Float
-from koss_plugins.ops._backend import Backend, resolve, run_kernel, state_dtype
+from koss_plugins.ops._backend import Backend, cast, resolve, run_kernel, state_dtype
 from koss_plugins.ops._checks import check_sequence, check_tensor
 from koss_plugins.ops._linear_scan import reference
 
@@ -33,8 +33,7 @@ def linear_scan(
     if chosen == "triton":
         return run_kernel("linear_scan", chosen, (a, b, h0))[0]
     dtype = torch.promote_types(a.dtype, b.dtype)
-    state = state_dtype(dtype)
-    inputs = a.to(state), b.to(state), None if h0 is None else h0.to(state)
+    inputs = cast([a, b, h0], state_dtype(dtype))
     if chosen == "reference":
         return reference.linear_scan(*inputs).to(dtype)
     return run_kernel("linear_scan", chosen, inputs)[0].to(dtype)

@@ -1,4 +1,8 @@
-"""`linear_scan` in Numba. It is bound by memory, so it streams whole rows of channels."""
+"""`linear_scan` in Numba.
+
+It is bound by memory, so it streams whole rows of channels, in loops simple enough for LLVM to
+vectorise. The backward pass is the same scan in reverse time, with `a` one step later.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,71 +11,74 @@ import numpy as np
 from torch import Tensor
 
 from koss_plugins.ops._cpu.threads import run_in_parallel
-from koss_plugins.ops._cpu.tiles import Array, as_array, kernel
+from koss_plugins.ops._cpu.tiles import Array, kernel
 
-_STRIP = 1024  # channels that one thread walks together; their state stays in the L1 cache
-_NARROW = 4  # with fewer channels than this, the batch supplies the SIMD lanes
-
-
-@kernel
-def _forward(start: int, stop: int, a: Array, b: Array, h0: Array, h: Array) -> None:
-    _, steps, channels = b.shape
-    strips = -(-channels // _STRIP)
-    for item in range(start, stop):
-        row, first = item // strips, item % strips * _STRIP
-        strip = slice(first, min(first + _STRIP, channels))
-        state = h0[row, strip].copy()
-        offset = np.uintp(first)  # unsigned indices let the inner loop vectorise
-        for t in range(steps):
-            for i in range(np.uintp(len(state))):
-                state[i] = a[row, t, offset + i] * state[i] + b[row, t, offset + i]
-                h[row, t, offset + i] = state[i]
+_STRIP = 1024  # channels that one thread walks together; a row of them stays in the L1 cache
+_NARROW = 8  # fewer channels than this go one by one, with the state in a register
 
 
 @kernel
-def _backward(
-    start: int, stop: int, a: Array, h0: Array, h: Array, dh: Array, da: Array, db: Array
+def _scan(
+    start: int,
+    stop: int,
+    steps: int,
+    channels: int,
+    a: Array,
+    b: Array,
+    h0: Array,
+    out: Array,
+    h: Array,
+    grad_a: Array,
 ) -> None:
-    _, steps, channels = h.shape
-    strips = -(-channels // _STRIP)
+    """Arrays are flat, and indices unsigned so that no test for a negative one is compiled.
+
+    Given `h` it runs backward: `b` is then the gradient of `h`, and `out` that of `b`.
+    """
+    backward, strips = h.size > 0, -(-channels // _STRIP)
+    stride = -channels if backward else channels
     for item in range(start, stop):
         row, first = item // strips, item % strips * _STRIP
-        carried = np.zeros(min(_STRIP, channels - first), h.dtype)
-        offset = np.uintp(first)
-        for t in range(steps - 1, -1, -1):
-            before = h[row, t - 1] if t else h0[row]
-            for i in range(np.uintp(len(carried))):
-                grad = carried[i] + dh[row, t, offset + i]
-                db[row, t, offset + i] = grad
-                da[row, t, offset + i] = grad * before[offset + i]
-                carried[i] = grad * a[row, t, offset + i]
+        width = np.uintp(min(_STRIP, channels - first))
+        initial, origin = np.uintp(row * channels + first), row * steps * channels + first
+        edge = origin + (steps - 1) * channels * backward  # where the scan starts
+        for i in range(width):
+            at = np.uintp(edge) + i
+            out[at] = b[at] if backward or not h0.size else a[at] * h0[initial + i] + b[at]
+
+        shift = channels * backward
+        if channels < _NARROW:
+            for channel in range(channels):
+                state = out[edge + channel]
+                for t in range(1, steps):
+                    here = edge + t * stride + channel
+                    state = a[np.uintp(here + shift)] * state + b[np.uintp(here)]
+                    out[np.uintp(here)] = state
+        else:
+            for t in range(1, steps):
+                here = edge + t * stride
+                now, last, decay = np.uintp(here), np.uintp(here - stride), np.uintp(here + shift)
+                for i in range(width):
+                    out[now + i] = a[decay + i] * out[last + i] + b[now + i]
+
+        if backward:
+            for i in range(width):
+                at = np.uintp(origin) + i
+                grad_a[at] = out[at] * h0[initial + i] if h0.size else 0
+            whole = strips == 1  # then the rows are adjacent, and make one long loop
+            for t in range(1, 2 if whole else steps):
+                now, last = np.uintp(origin + t * channels), np.uintp(origin + (t - 1) * channels)
+                for i in range(np.uintp((steps - 1) * channels) if whole else width):
+                    grad_a[now + i] = out[now + i] * h[last + i]
 
 
-def _is_narrow(x: Tensor) -> bool:
-    return x[0, 0].numel() < min(_NARROW, len(x))
-
-
-def _as_rows(x: Tensor) -> Array:
-    """(batch, time, channels), with a narrow layer's batch moved in among its channels."""
-    rows = x.transpose(0, 1).reshape(1, x.shape[1], -1) if _is_narrow(x) else x
-    return as_array(rows.reshape(*rows.shape[:2], -1), x, 3)
-
-
-def _run(scan: Any, sources: Sequence[Array], count: int, like: Tensor) -> list[Tensor]:
-    """Call `scan` on `sources` and on `count` new arrays, and return those shaped as `like`."""
-    batch, _, channels = shape = sources[0].shape
-    results = [like.new_empty(like.shape) for _ in range(count)]
-    arrays = [result.numpy().reshape(shape) for result in results]
-    run_in_parallel(scan, batch * -(-channels // _STRIP), 4 * like.numel(), *sources, *arrays)
-    if _is_narrow(like):
-        time_major = (like.shape[1], like.shape[0], *like.shape[2:])
-        return [result.view(time_major).transpose(0, 1).contiguous() for result in results]
-    return results
-
-
-def _initial_state(h0: Tensor | None, rows: Array, like: Tensor) -> Array:
-    shape = rows[:, 0].shape
-    return np.zeros(shape, rows.dtype) if h0 is None else as_array(h0.reshape(shape), like, 2)
+def _run(a: Tensor, *tensors: Tensor | None) -> None:
+    batch, steps = a.shape[:2]
+    channels = a.numel() // (batch * steps)
+    flat = a.numpy(force=True).ravel()
+    arrays = [flat[:0] if x is None else x.numpy(force=True).ravel() for x in tensors]
+    run_in_parallel(
+        _scan, batch * -(-channels // _STRIP), flat.size, steps, channels, flat, *arrays
+    )
 
 
 def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
@@ -79,9 +86,9 @@ def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
 
 
 def forward(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
-    a, b, h0 = inputs
-    rows = _as_rows(a)
-    return _run(_forward, (rows, _as_rows(b), _initial_state(h0, rows, b)), 1, b)
+    outputs = allocate(inputs, options)
+    _run(*inputs, outputs[0], None, None)
+    return outputs
 
 
 def backward(
@@ -91,8 +98,7 @@ def backward(
     wanted: Sequence[bool],
     options: Sequence[int],
 ) -> list[Tensor | None]:
-    a, b, h0 = inputs
-    rows = _as_rows(a)
-    sources = rows, _initial_state(h0, rows, b), _as_rows(outputs[0]), _as_rows(grads[0])
-    da, db = _run(_backward, sources, 2, b)
-    return [da, db, a[:, 0] * db[:, 0] if wanted[2] else None]
+    a, _, h0 = inputs
+    grad_a, grad_b = a.new_empty(a.shape), a.new_empty(a.shape)
+    _run(a, grads[0], h0, grad_b, outputs[0], grad_a)
+    return [grad_a, grad_b, a[:, 0] * grad_b[:, 0] if wanted[2] else None]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.ops._backend import Backend, resolve, run_kernel, run_reference, state_dtype
+from koss_plugins.ops._backend import Backend, cast, resolve, run_kernel, run_reference, state_dtype
 from koss_plugins.ops._checks import check_network, check_sequence, check_tensor
 from koss_plugins.ops._observation_filter import reference
 from koss_plugins.ops._weights import FilterDynamics, Filtered, GainNetwork
@@ -45,9 +45,8 @@ def observation_filter(
 
     chosen = resolve(backend, x)
     state = state_dtype(x.dtype)
-    x, rates, mix = x.to(state), rates.to(state), mix.to(state)
-    network = GainNetwork(*[weight.to(state) for weight in network])
-    controls = [None if column is None else column.to(state) for column in (dt, lower, upper)]
+    x, rates, mix, *controls = cast([x, rates, mix, dt, lower, upper], state)
+    network = GainNetwork(*cast(network, state))
     if chosen != "reference":
         inputs = (x, *controls, mask, rates, mix, *network)
         return Filtered(*run_kernel("observation_filter", chosen, inputs, periods, results=4))
