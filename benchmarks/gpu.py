@@ -50,7 +50,7 @@ PEERS = [
 # It takes only powers of two, and runs nvcc when imported.
 CUDA_PEER = ("accelerated_scan.warp", "scan")
 COMPILE_SECONDS = 240
-# Contestants that run side by side: (what, shape, their steps, a note from each's graph time).
+# Contestants that run side by side: (what, shape, their steps, a note from each one's best time).
 Contest = tuple[str, tuple[int, ...], dict[str, Step], Callable[[float], str]]
 
 
@@ -182,7 +182,7 @@ def time_section(section: str) -> list[list[str]]:
             (device,) = [wall] if name.endswith("warp") else seconds(as_cuda_graph(step))
             graph = "" if name.endswith("warp") else f"{device * 1e6:,.0f}"
             rows.append([what, str(shape), name, f"{wall * 1e6:,.0f}", graph, f"{peak:,.0f}"])
-            rows[-1].append(note(device))
+            rows[-1].append(note(min(wall, device)))
         torch.cuda.empty_cache()
     return rows
 
