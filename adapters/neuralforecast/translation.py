@@ -100,8 +100,6 @@ class BatchTranslator(LazyWindows, BaseModel):
         if self._frame is None:
             return loc, scale
         (location, unit), self._frame = self._frame, None
-        # An explainer passes several copies of the batch at once.
-        loc, scale = (x.repeat(len(location) // len(x), 1, 1) for x in (loc, scale))
         location = self.scaler.inverse_transform(location, x_shift=loc, x_scale=scale)
         return distribution_frame(location, unit * scale, self.loss)
 

@@ -1,4 +1,4 @@
-"""How a network is trained, in either host."""
+"""How a network is trained, whatever the host."""
 
 import math
 from dataclasses import dataclass

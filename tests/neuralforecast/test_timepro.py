@@ -11,9 +11,7 @@ def test_a_driver_explains_its_followers():
     driver = np.random.default_rng(0).normal(size=3000)
     frame = long_frame(y=np.stack([driver, np.roll(driver, 7), np.roll(driver, 24)]))
     static = pd.DataFrame(np.eye(3), columns=list("abc")).assign(unique_id=range(3))
-    settings = {"stat_exog_list": list("abc"), "held_out": 300, "input_size": 48}
-
-    settings["max_steps"] = 800
+    settings = {"stat_exog_list": list("abc"), "held_out": 300, "max_steps": 800, "input_size": 48}
 
     def followers_error(**ablation):
         return mae(backtest(frame, TimePro, static, **settings, **ablation).query("unique_id > 0"))

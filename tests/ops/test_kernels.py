@@ -120,14 +120,11 @@ def test_autocast_changes_nothing(name, kernel):
 
 @pytest.mark.parametrize("name", TYPICAL)
 def test_same_input_gives_the_same_bits(name, kernel):
-    run, tensors = (CASES[name] if kernel == ("triton", "cpu") else LARGE[large_like(name)])()
+    large = LARGE["linear, many" if name == "linear" else name.split(",")[0]]
+    run, tensors = (CASES[name] if kernel == ("triton", "cpu") else large)()
     tensors = convert(tensors, torch.float32, kernel[1])
     first, second = (values_and_grads(run, kernel[0], tensors) for _ in range(2))
     assert_all_close(first, second, 0)
-
-
-def large_like(name):
-    return {"linear": "linear, many"}.get(name, name.split(",")[0])
 
 
 @pytest.mark.parametrize("name", TYPICAL)
