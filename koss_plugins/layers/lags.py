@@ -94,6 +94,5 @@ class LagEcho(nn.Module):
         pull = _ECHO_PACE * self.pull(features)
         echoes = span.index_select(-1, (steps - lags[:, None]).flatten())
         echoes = echoes.unflatten(-1, (len(lags), len(steps)))
-        return (pull[..., None, :] @ echoes)[..., 0, :] - pull.sum(
-            -1, keepdim=True
-        ) * first_forecast
+        towards = (pull[..., None, :] @ echoes)[..., 0, :]
+        return towards - pull.sum(-1, keepdim=True) * first_forecast

@@ -127,7 +127,8 @@ class Network(nn.Module):
     def forward(self, window: Window) -> Forecast:
         raise NotImplementedError
 
-    def _calibrate(self, window: Window, target: Tensor, observed: Tensor) -> None:
+    def _calibrate(self, window: Window, span: Tensor, known: Tensor) -> None:
+        """`span` is each window followed by its future, and `known` is its mask."""
         raise NotImplementedError
 
     @torch.no_grad()
@@ -139,7 +140,8 @@ class Network(nn.Module):
     ) -> None:
         """Set what has a closed form, from training windows in random order and their futures."""
         self.tokeniser.calibrate(window)
-        self._calibrate(window, target, observed)
+        span, known = torch.cat([window.values, target], -1), torch.cat([window.mask, observed], -1)
+        self._calibrate(window, span, known)
         self.calibrated.fill_(True)
 
     def get_extra_state(self) -> Tensor:

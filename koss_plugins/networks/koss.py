@@ -107,13 +107,14 @@ class KOSSNetwork(Network):
         self.register_buffer("steps_trained", torch.tensor(0))
         self.register_buffer("typical_dt", torch.ones(()))
 
-    def _calibrate(self, window: Window, target: Tensor, observed: Tensor) -> None:
+    def _calibrate(self, window: Window, span: Tensor, known: Tensor) -> None:
         if window.dt is not None:
             steps = window.dt[window.mask & (window.dt > 0)]
             self.typical_dt.fill_(steps.median() if len(steps) else 1.0)
-        span, known = torch.cat([window.values, target], -1), torch.cat([window.mask, observed], -1)
-        self.filter.calibrate(span, known, self.shapes.input_size)
-        self.head.calibrate(self._filter(window, self._elapsed(window))[0], target, observed)
+        cutoff = self.shapes.input_size
+        self.filter.calibrate(span, known, cutoff)
+        history, _ = self._filter(window, self._elapsed(window))
+        self.head.calibrate(history, span[..., cutoff:], known[..., cutoff:])
 
     def _elapsed(self, window: Window) -> Tensor | None:
         """Time steps in units of the typical one, as (batch * series, input_size)."""

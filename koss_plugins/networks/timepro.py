@@ -112,8 +112,7 @@ class TimeProNetwork(Network):
         shift, scale = (x.expand(*values.shape[:-1], 1) for x in self.fixed_frame)
         return Standardised((torch.where(mask, values, shift) - shift) / scale, shift, scale)
 
-    def _calibrate(self, window: Window, target: Tensor, observed: Tensor) -> None:
-        span, known = torch.cat([window.values, target], -1), torch.cat([window.mask, observed], -1)
+    def _calibrate(self, window: Window, span: Tensor, known: Tensor) -> None:
         if self.config.differencing:
             span, known = difference(span, known)
         self.lag_windows.calibrate(span, known)

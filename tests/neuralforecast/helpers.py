@@ -37,19 +37,20 @@ def model(cls=KOSS, **settings):
     return cls(**small | QUIET | {"alias": "forecast", "accelerator": "cpu"} | settings)
 
 
+def _unfitted(frame, cls, settings):
+    width = {"n_series": frame["unique_id"].nunique()} if cls.MULTIVARIATE else {}
+    return NeuralForecast(models=[model(cls, **width | settings)], freq=1)
+
+
 def fit(frame, cls=KOSS, static=None, val_size=0, **settings):
-    if cls.MULTIVARIATE:
-        settings.setdefault("n_series", frame["unique_id"].nunique())
-    forecaster = NeuralForecast(models=[model(cls, **settings)], freq=1)
+    forecaster = _unfitted(frame, cls, settings)
     forecaster.fit(frame, static_df=static, val_size=val_size)
     return forecaster
 
 
 def backtest(frame, cls=KOSS, static=None, held_out=60, step_size=1, **settings):
     """Forecasts of the last `held_out` steps, from a model that was fitted before them."""
-    if cls.MULTIVARIATE:
-        settings.setdefault("n_series", frame["unique_id"].nunique())
-    forecaster = NeuralForecast(models=[model(cls, **settings)], freq=1)
+    forecaster = _unfitted(frame, cls, settings)
     return forecaster.cross_validation(
         frame, static, n_windows=None, test_size=held_out, step_size=step_size
     )
