@@ -1,12 +1,12 @@
 """The benchmark tasks: loading, splitting, scaling and damaging their data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-DAMAGES = ("clean", "gaps", "spikes")
+DAMAGES = ("clean", "gaps", "spikes", "unmasked")
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Task:
     stride: int
     split: tuple[int, int, int] | None = None  # None is 70 / 10 / 20%
     target: str | None = None  # the other columns are then future covariates
+    columns: tuple[str, ...] | None = None  # None is all of them
 
 
 TASKS = {
@@ -30,13 +31,29 @@ TASKS = {
         Task("los_speed", 96, 12, 1),
         Task("national_illness", 104, 24, 1),
         Task("epf_NP", 168, 24, 1, target="OT"),
+        Task("epf_DE", 168, 24, 1, target="OT"),
+        Task("beijing_pm25", 168, 24, 1, columns=("pm2.5",)),
+        Task("exchange_rate", 96, 96, 1),
+        Task("electricity", 336, 96, 1),
+        Task("traffic", 336, 96, 1),
     )
 }
+STANDARD = list(TASKS)[:8]
+
+
+def parse_task(text: str) -> Task:
+    """`ETTh1`, or `ETTh1:96:720` for another lookback and horizon, at stride 1."""
+    name, *sizes = text.split(":")
+    if name not in TASKS or len(sizes) not in (0, 2):
+        raise ValueError(f"a task is NAME or NAME:LOOKBACK:HORIZON, with a name of {list(TASKS)}")
+    if not sizes:
+        return TASKS[name]
+    return replace(TASKS[name], input_size=int(sizes[0]), horizon=int(sizes[1]), stride=1)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Z-scored on the training part. Arrays are (time, series)."""
+    """Z-scored on the training part. Arrays are (time, series), with NaN at real gaps."""
 
     clean: np.ndarray
     covariates: pd.DataFrame
@@ -68,12 +85,13 @@ def read_table(folder: Path, name: str) -> pd.DataFrame:
 
 
 def load(folder: Path, task: Task) -> Dataset:
-    table = read_table(folder, task.name).astype(float)
+    table = read_table(folder, task.name)
+    table = table[list(task.columns or table.columns)].astype(float)
     rows = len(table)
     train, test = int(0.7 * rows), int(0.2 * rows)
     train, validation, test = task.split or (train, rows - train - test, test)
-    if rows < train + validation + test or table.isna().any(axis=None):
-        raise ValueError(f"{task.name} has missing cells or too few rows ({rows})")
+    if rows < train + validation + test:
+        raise ValueError(f"{task.name} has too few rows ({rows})")
     table = table[: train + validation + test]
     table = (table - table[:train].mean()) / table[:train].std(ddof=0)
     targets = table[[task.target]] if task.target else table
@@ -85,13 +103,13 @@ def load(folder: Path, task: Task) -> Dataset:
 def apply_damage(
     clean: np.ndarray, damage: str, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The damaged values, and where they were observed."""
-    observed = np.ones(clean.shape, bool)
+    """The damaged values, and where they were observed. "unmasked" passes real gaps off as data."""
+    observed = ~np.isnan(clean)
     if damage == "gaps":
         for start, series in np.argwhere(random.random(clean.shape) < 0.018):
             observed[start : start + random.integers(1, 25), series] = False
-        return pd.DataFrame(clean).where(observed).ffill().fillna(0).to_numpy(), observed
+    values = pd.DataFrame(clean).where(observed).ffill().fillna(0).to_numpy()
     if damage == "spikes":
         sizes = random.choice([-1, 1], clean.shape) * random.uniform(4, 8, clean.shape)
-        return clean + sizes * (random.random(clean.shape) < 0.03), observed
-    return clean, observed
+        values = values + sizes * (random.random(clean.shape) < 0.03)
+    return values, observed | (damage == "unmasked")

@@ -1,5 +1,6 @@
 """The contestants, set up for a task."""
 
+import ast
 import logging
 import warnings
 from typing import Any
@@ -26,6 +27,14 @@ def silence_hosts() -> None:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
+
+
+def parse_model(text: str) -> tuple[str, dict[str, Any]]:
+    """`KOSS`, or `KOSS(n_layers=2)` to change arguments."""
+    node = ast.parse(text, mode="eval").body
+    if not isinstance(node, ast.Call):
+        return text, {}
+    return ast.unparse(node.func), {k.arg: ast.literal_eval(k.value) for k in node.keywords}
 
 
 def build(name: str, task: Task, dataset: Dataset, seed: int, **overrides: Any) -> Any:
