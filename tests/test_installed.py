@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+LINKED = ("adapters", "tuning")
 MAIN_JOB = """
 import sys
 sys.path.insert(0, sys.argv[1])
@@ -35,7 +36,7 @@ def sources(folder):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("koss_plugins", "adapters"):
+    for folder in ("koss_plugins", *LINKED):
         skipped = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / folder, source / folder, symlinks=True, ignore=skipped)
     for name in ("pyproject.toml", "README.md"):
@@ -56,8 +57,8 @@ def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"koss_plugins"}
     assert (site / "koss_plugins/py.typed").exists()
-    adapters = {"adapters" / path for path in sources(ROOT / "adapters")}
-    assert sources(site / "koss_plugins") == sources(ROOT / "koss_plugins") | adapters
+    linked = {folder / path for folder in LINKED for path in sources(ROOT / folder)}
+    assert sources(site / "koss_plugins") == sources(ROOT / "koss_plugins") | linked
     run(sys.executable, "-c", MAIN_JOB, site, cwd=tmp_path)
 
 

@@ -9,6 +9,7 @@ import pytorch_lightning as pl
 from neuralforecast.common._base_model import BaseModel
 from neuralforecast.losses.pytorch import MAE
 
+from koss_plugins.adapters.limits import inference_windows
 from koss_plugins.networks import NetworkConfig, Recipe
 from koss_plugins.networks.validation import check_choice, check_integer
 
@@ -20,13 +21,7 @@ _HOST_DEFAULTS = {
     "valid_batch_size": None,
     "start_padding_enabled": False,
 }
-_SERIES_PER_INFERENCE = 1024
 _SCALERS = (None, "identity", "standard", "revin", "robust", "minmax", "minmax1", "invariant")
-
-
-def named_arguments(scope: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's own arguments, from its `locals()`."""
-    return {k: v for k, v in scope.items() if k not in ("self", "__class__", "host_arguments")}
 
 
 def sort_arguments(
@@ -49,7 +44,7 @@ def sort_arguments(
     _check_host_arguments(host)
     series = host.get("n_series") or 1
     host["windows_batch_size"] = recipe.windows_per_step(series)
-    host.setdefault("inference_windows_batch_size", max(1, _SERIES_PER_INFERENCE // series))
+    host.setdefault("inference_windows_batch_size", inference_windows(series))
     if host["loss"] is None:
         host["loss"] = MAE()  # a default in the signature would be shared by all instances
 

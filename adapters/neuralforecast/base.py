@@ -8,10 +8,12 @@ from neuralforecast.tsdataset import TimeSeriesDataset
 from torch import Tensor
 
 from koss_plugins.adapters.neuralforecast.arguments import sort_arguments
-from koss_plugins.adapters.neuralforecast.data_checks import check_histories, check_values
+from koss_plugins.adapters.neuralforecast.caller import is_scoring_conformity, with_unscaled_controls
+from koss_plugins.adapters.neuralforecast.data_checks import check_targets, check_histories, check_values
 from koss_plugins.adapters.neuralforecast.outputs import count_extras
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
+from koss_plugins.networks.recipe import can_fuse
 
 
 class NeuralForecastAdapter(BatchTranslator):
@@ -19,6 +21,7 @@ class NeuralForecastAdapter(BatchTranslator):
 
     EXOGENOUS_CAT = True
     config_class: ClassVar[type[NetworkConfig]]
+    lookback_argument, batch_argument = "input_size", "windows_batch_size"
     optimizer: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -36,6 +39,17 @@ class NeuralForecastAdapter(BatchTranslator):
         shapes = Shapes(self.input_size, self.h, *features, count_extras(self.loss), self.n_series)
         self.network = config.build(shapes)
         self._best: tuple[float, dict[str, Tensor]] | None = None
+
+    def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataset, TimeSeriesDataset):
+            check_targets(dataset, 0, sizes_intervals=False)
+        dataset = with_unscaled_controls(dataset, self.network_config.control_columns)
+        return super().fit(dataset, *args, **kwargs)
+
+    def predict(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        check_targets(dataset, self.test_size, is_scoring_conformity())
+        dataset = with_unscaled_controls(dataset, self.network_config.control_columns)
+        return super().predict(dataset, *args, **kwargs)
 
     def _check_exog(self, dataset: Any) -> None:
         super()._check_exog(dataset)
@@ -58,12 +72,14 @@ class NeuralForecastAdapter(BatchTranslator):
             self.train()
             if not self.network.calibrated:
                 self.network.calibrate(*self._training_sample(self.trainer.datamodule.dataset))
+                if self.trainer.world_size > 1:  # DDP would align the tensors, but not the periods
+                    state = self.trainer.strategy.broadcast(self.network.state_dict())
+                    self.network.load_state_dict(state)
 
     def configure_optimizers(self) -> dict[str, Any]:
         """The recipe, but for the parts that the user asked the host for."""
         asked, own_schedule = self.optimizer, self.lr_scheduler is None and self.num_lr_decays <= 0
-        # Lightning can't clip the scaled gradients of a fused optimizer.
-        fused = self.trainer.precision == "32-true" and self.device.type in ("cpu", "cuda")
+        fused = can_fuse(self.trainer.precision, self.device)
         self.optimizer = asked or (lambda params, **_: self.recipe.optimizer(self, fused))
         try:
             chosen = super().configure_optimizers()

@@ -9,10 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from koss_plugins.adapters.limits import LARGEST_VALUE, SIZE_RULE, control_faults
 from koss_plugins.networks import NetworkConfig
-
-# A window's sum of squares must fit float32.
-LARGEST_VALUE = 1e16
 
 
 def _series(position: int) -> str:
@@ -40,33 +38,40 @@ def check_values(
     mask = column("available_mask")
     _refuse_any((mask != 0) & (mask != 1), mask, dataset, "available_mask", "it must be 0 or 1")
     observed = mask > 0
-    size_rule = f"values must be finite and at most {LARGEST_VALUE:g} in size"
     for name in (dataset.temporal_cols[dataset.y_idx], *covariates):
         too_large = observed & (column(name).abs() > LARGEST_VALUE)
-        advice = f"{size_rule}, or have available_mask=0"
+        advice = f"{SIZE_RULE}, or have available_mask=0"
         _refuse_any(too_large, column(name), dataset, name, advice)
     for name in static:
         too_large = dataset.static[:, dataset.static_cols.get_loc(name)].abs() > LARGEST_VALUE
         if too_large.any():
             position = int(too_large.nonzero()[0])
-            raise ValueError(f"static column {name!r} of {_series(position)}: {size_rule}")
+            raise ValueError(f"static column {name!r} of {_series(position)}: {SIZE_RULE}")
 
-    controls = {field: column(name) for field, name in config.control_columns.items()}
-    ranges = config.control_ranges(controls)
-    for field, values in controls.items():
-        low, high = ranges[field]
-        rule = (
-            "a time step can't be negative"
-            if field == "dt"
-            else "gain bounds must keep 0 <= lower <= upper <= 1"
-        )
-        _refuse_any(
-            observed & ((values < low) | (values > high)),
-            values,
-            dataset,
-            config.control_columns[field],
-            f"{rule} (local_scaler_type rescales this column too; use scaler_type instead)",
-        )
+    for name, bad, rule in control_faults(config, column):
+        _refuse_any(observed & bad, column(name), dataset, name, rule)
+
+
+def rows_ahead(dataset: Any, test_size: int) -> Tensor:
+    """Which rows are among the last `test_size` of their series."""
+    ends = torch.as_tensor(dataset.indptr).long()
+    return ends[1:].repeat_interleave(ends.diff()) - torch.arange(int(ends[-1])) <= test_size
+
+
+def check_targets(dataset: Any, test_size: int, sizes_intervals: bool) -> None:
+    """Refuse a NaN under the mask where the host would spread it. `test_size` rows lie ahead."""
+    name, target = dataset.temporal_cols[dataset.y_idx], dataset.temporal[:, dataset.y_idx]
+    if not target.isnan().any():
+        return
+    ahead = rows_ahead(dataset, test_size)
+    observed = dataset.temporal[:, dataset.temporal_cols.get_loc("available_mask")] > 0
+    advice = "so fill the gaps with prepare_frame"
+    # The host refuses a NaN on an observed row, unless its own scaler made it.
+    spread = f"local_scaler_type spreads a NaN over its series, {advice}"
+    _refuse_any(target.isnan() & observed & ~ahead, target, dataset, name, spread)
+    if sizes_intervals:
+        scored = f"conformal intervals are sized on masked rows too, {advice}"
+        _refuse_any(target.isnan() & ahead, target, dataset, name, scored)
 
 
 def check_histories(dataset: Any, input_size: int, steps_from_end: Tensor) -> None:

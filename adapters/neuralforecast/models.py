@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from koss_plugins.adapters.neuralforecast.arguments import named_arguments
 from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
+from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
 from koss_plugins.layers.hyper_state_block import FusionKind
 from koss_plugins.layers.lags import Lags

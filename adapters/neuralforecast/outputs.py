@@ -11,7 +11,7 @@ from koss_plugins._shapes import Float
 from koss_plugins.networks import Forecast
 
 
-def _is_implicit(loss: Any) -> bool:
+def is_implicit(loss: Any) -> bool:
     return isinstance(loss, IQLoss | HuberIQLoss)
 
 
@@ -23,7 +23,7 @@ def has_units(loss: Any) -> bool:
 def count_extras(loss: Any) -> int:
     """A point loss needs the location alone."""
     outputs = loss.outputsize_multiplier
-    return outputs if outputs > 1 or loss.is_distribution_output or _is_implicit(loss) else 0
+    return outputs if outputs > 1 or loss.is_distribution_output or is_implicit(loss) else 0
 
 
 def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon series*outputs"]:
@@ -35,7 +35,7 @@ def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon ser
             extras = extras + 4 * (location[..., None] - 0.5)
         parameter_major = isinstance(loss, DistributionLoss) and family != "ISQF"
         return (extras.mT if parameter_major else extras).flatten(2)
-    if _is_implicit(loss):
+    if is_implicit(loss):
         # This loss multiplies the output by a function of the quantile, which suits a deviation
         # but not a level. So the level is added to what its last layer returns.
         def add_location(_: Any, __: Any, deviation: Tensor) -> Tensor:
@@ -47,8 +47,8 @@ def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon ser
         return 1 + extras[..., 0]
     if not extras.shape[-1]:
         return location
-    if hasattr(loss, "quantiles"):  # sorted, so that they never cross
-        extras = extras.sort(-1).values[..., loss.quantiles.argsort().argsort()]
+    if hasattr(loss, "quantiles"):
+        return forecast.quantiles()[..., loss.quantiles.argsort().argsort()].movedim(2, 1).flatten(2)
     return (location[..., None] + unit[..., None] * extras).flatten(2)
 
 

@@ -7,14 +7,12 @@ from neuralforecast.common._base_model import BaseModel
 from neuralforecast.tsdataset import TimeSeriesLoader
 from torch import Tensor
 
+from koss_plugins.adapters.limits import SAMPLE_POINTS, calibration_windows, check_finite
 from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
 from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, has_units, to_output
+from koss_plugins.layers.normalisation import standardise
 from koss_plugins.networks import Network, NetworkConfig, Window
-from koss_plugins.networks.recipe import magnification, objective
-
-# Bounds on the look at the training data that comes before the first step.
-_SAMPLE_WINDOWS = 16384
-_SAMPLE_POINTS = 2**24
+from koss_plugins.networks.recipe import check_progress, magnification, objective
 
 
 class BatchTranslator(LazyWindows, BaseModel):
@@ -29,25 +27,30 @@ class BatchTranslator(LazyWindows, BaseModel):
     _penalty: Tensor | None = None
     _frame: tuple[Tensor, Tensor] | None = None
 
-    def _sample_windows(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def clear_missing(self, windows: dict[str, Any]) -> dict[str, Any]:
         """Clear what lies under the mask, before a scaler or a loss can meet a NaN there.
 
         `temporal` is (windows, time, columns, series), and the target is the first column.
         """
-        windows = super()._sample_windows(*args, **kwargs)
         temporal, columns = windows["temporal"], windows["temporal_cols"]
-        masked = temporal[:, :, columns.get_loc("available_mask"), None] == 0
-        missing = masked | temporal.isnan()
+        mask = temporal[:, :, columns.get_loc("available_mask"), None]
+        # No loss should hold a series to a forecast from a history that is wholly missing.
+        mask[:, self.input_size :] *= mask[:, : self.input_size].amax(1, keepdim=True)
+        missing = (mask == 0) | temporal.isnan()
         if not self.training:
             # A forecast may use its horizon's covariates whether or not the target was seen.
             # In training those rows may be the host's padding.
             missing[:, self.input_size :, 1:] = ~temporal[:, self.input_size :, 1:].isfinite()
+        return windows | {"temporal": temporal.masked_fill_(missing, 0), "missing": missing}
+
+    def _sample_windows(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        windows = self.clear_missing(super()._sample_windows(*args, **kwargs))
         if self._series_zoom is not None:
             drawn = kwargs["final_condition"][kwargs["w_idxs"]]
             self._zoom = kwargs["windows_temporal"].repeated(self._series_zoom)[drawn]
             self._zoom = self._zoom.view(len(drawn), 1, -1)
-            temporal[:, :, 0] *= self._zoom
-        return windows | {"temporal": temporal.masked_fill_(missing, 0), "missing": missing}
+            windows["temporal"][:, :, 0] *= self._zoom
+        return windows
 
     def _normalization(self, windows: dict[str, Any], y_idx: int) -> dict[str, Any]:
         """Keep control columns from the scaler, and mark missing covariates as NaN after it."""
@@ -61,6 +64,12 @@ class BatchTranslator(LazyWindows, BaseModel):
             temporal[:, :, at].masked_fill_(windows["missing"][:, :, at], torch.nan)
         return windows
 
+    def network_batch(self, windows: dict[str, Any], y_idx: int) -> dict[str, Any]:
+        """Scaled and split, as the host's steps hand windows to `forward`, with their futures."""
+        parts = self._parse_windows({"y_idx": y_idx}, self._normalization(windows, y_idx))
+        names = "insample_y", "insample_mask", "y", "mask", "hist_exog", "futr_exog", "stat_exog"
+        return dict(zip(names, parts, strict=True))
+
     def _to_window(self, batch: dict[str, Any]) -> Window:
         def by_series(x: Tensor | None) -> Tensor | None:
             if x is None:
@@ -70,14 +79,14 @@ class BatchTranslator(LazyWindows, BaseModel):
         values, static = batch["insample_y"].mT, batch["stat_exog"]
         past, future = by_series(batch["hist_exog"]), by_series(batch["futr_exog"])
         if static is not None:
-            static = static.expand(len(values), -1, -1) if self.MULTIVARIATE else static[:, None]
-        controls = {}
-        for x, names in ((past, self.hist_exog_list), (future, self.futr_exog_list)):
-            numeric = [name for name in names if name not in self.cat_exog_list]  # these come first
-            for field, name in self.network_config.control_columns.items():
-                if x is not None and name in numeric:
-                    controls[field] = x[:, :, numeric.index(name), : self.input_size]
-        return Window(values, batch["insample_mask"].mT > 0, past, future, static, **controls)
+            static = static.reshape(-1, values.shape[1], static.shape[-1])
+            static = static.expand(values.shape[0], -1, -1)
+        window = Window(values, batch["insample_mask"].mT > 0, past, future, static)
+        numeric = (  # these come first
+            [name for name in names if name not in self.cat_exog_list]
+            for names in (self.hist_exog_list, self.futr_exog_list)
+        )
+        return window.with_controls(self.network_config.control_columns, *numeric)
 
     def forward(self, windows_batch: dict[str, Any]) -> Tensor:
         window = self._to_window(windows_batch)
@@ -89,6 +98,10 @@ class BatchTranslator(LazyWindows, BaseModel):
             forecast = forecast._replace(
                 location=forecast.location * zoom, unit=forecast.unit * zoom
             )
+        if self.training:
+            check_progress(forecast, self.global_step)
+        elif self._trainer is not None and self.trainer.predicting:
+            check_finite(forecast.location)
         self._penalty = forecast.penalty if self.training else None
         if self.loss.is_distribution_output:
             self._frame = forecast.location.mT, forecast.unit.mT
@@ -120,7 +133,7 @@ class BatchTranslator(LazyWindows, BaseModel):
         if has_units(self.loss) and self.scaler.scaler_type in (None, "identity"):
             training_part = batch["temporal"][..., : -(self.val_size + self.test_size) or None]
             mask = training_part[:, batch["temporal_cols"].get_loc("available_mask")] > 0
-            self._series_zoom = magnification(training_part[:, batch["y_idx"]], mask)
+            self._series_zoom = magnification(standardise(training_part[:, batch["y_idx"]], mask))
         try:
             loss = super().training_step(batch, batch_idx)
             assert self._penalty is not None
@@ -132,14 +145,12 @@ class BatchTranslator(LazyWindows, BaseModel):
     def _training_sample(self, dataset: Any) -> tuple[Window, Tensor, Tensor]:
         """Training windows in random order, their futures, and where those were observed."""
         width = len(dataset.temporal_cols)
-        series = max(self.batch_size, _SAMPLE_POINTS // (width * dataset.max_size))
+        series = max(self.batch_size, SAMPLE_POINTS // (width * dataset.max_size))
         batch = next(iter(TimeSeriesLoader(dataset, batch_size=series, shuffle=True)))
         batch = self.transfer_batch_to_device(batch, self.device, 0)
         every, static, static_cols, usable, _, columns = self._create_windows(batch, "train")
-        most = min(_SAMPLE_WINDOWS, _SAMPLE_POINTS // ((self.input_size + self.h) * width))
-        drawn = torch.randperm(len(usable))[: max(1, most // self.n_series)]
+        most = calibration_windows((self.input_size + self.h) * width, self.n_series)
+        drawn = torch.randperm(len(usable))[:most]
         windows = self._sample_windows(every, static, static_cols, columns, drawn, usable)
-        parts = self._parse_windows(batch, self._normalization(windows, batch["y_idx"]))
-        names = "insample_y", "insample_mask", "y", "mask", "hist_exog", "futr_exog", "stat_exog"
-        sample = dict(zip(names, parts, strict=True))
+        sample = self.network_batch(windows, batch["y_idx"])
         return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0

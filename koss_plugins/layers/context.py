@@ -30,8 +30,7 @@ class WindowContext(nn.Module):
         history: Standardised,
         typical_scale: Float[Tensor, ""],
     ) -> Float[Tensor, "*batch count size"]:
-        loudness = (
-            (history.scale / typical_scale).log().clamp(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO)
-        )
+        loudness = (history.scale / typical_scale).log().to(self.scale.dtype)
+        loudness = loudness.clamp(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO)
         tokens = tokens + (self.shape(history.values) + loudness * self.scale)[..., None, :]
         return tokens + self.feed_forward(tokens)

@@ -29,7 +29,8 @@ class CovariateScaler(nn.Module):
         self, x: Float[Tensor, "*batch features time"]
     ) -> Float[Tensor, "*batch features time"]:
         centred = torch.where(x.isnan(), 0, x - self.shift)
-        return torch.asinh(centred / self.scale)  # tames values far outside the training range
+        # asinh tames values far outside the training range.
+        return torch.asinh((centred / self.scale).to(self.scale.dtype))
 
     def two_views(
         self, x: Float[Tensor, "*batch features time"]
@@ -37,4 +38,4 @@ class CovariateScaler(nn.Module):
         """The features on their training scale, then on the window's, as the target is."""
         local = standardise(x, ~x.isnan())
         varies = ~local.is_flat & self.scale.isfinite()
-        return torch.cat([self(x), local.values * varies], dim=-2)
+        return torch.cat([self(x), local.narrowed(self.scale).values * varies], dim=-2)

@@ -21,10 +21,12 @@ class Derivative(nn.Module):
     def __init__(self, length: int, kind: DerivativeKind, cutoff: float) -> None:
         super().__init__()
         self.kind, self.cutoff = kind, cutoff
-        matrix = None
-        if length <= _LONGEST_MATRIX:
-            matrix = self._differentiate(torch.eye(length)).contiguous()
+        self.length = length
+        matrix = self.as_matrix(length) if length <= _LONGEST_MATRIX else None
         self.register_buffer("matrix", matrix, persistent=False)
+
+    def as_matrix(self, length: int) -> Float[Tensor, "length length"]:
+        return self._differentiate(torch.eye(length)).contiguous()
 
     def _differentiate(self, x: Tensor) -> Tensor:
         if self.kind == "wavelet":
@@ -36,4 +38,4 @@ class Derivative(nn.Module):
     ) -> Float[Tensor, "batch time channels"]:
         if self.matrix is None:
             return self._differentiate(x)
-        return torch.bmm(self.matrix.expand(len(x), -1, -1), x)
+        return torch.bmm(self.matrix.expand(x.shape[0], -1, -1), x)

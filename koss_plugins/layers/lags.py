@@ -27,6 +27,21 @@ def initial_lags(lags: Lags, input_size: int) -> Int[Tensor, " lags"]:
     return chosen
 
 
+def longest_automatic(input_size: int) -> int:
+    return max(min(_AUTOMATIC_COUNT, input_size), min(input_size * 3 // 4, _LONGEST_AUTOMATIC))
+
+
+def strongest_lags(correlation: Float[Tensor, " span"], longest: int) -> Int[Tensor, " longest"]:
+    """The lags up to `longest`, by the size of their Yule-Walker coefficients.
+
+    The autocorrelation itself also peaks at every echo of a true delay.
+    """
+    k = torch.arange(longest + 1, device=correlation.device)
+    r = correlation[: longest + 1] * (1 - k / len(correlation))  # keeps the matrix definite
+    toeplitz = r[(k[1:] - k[1:, None]).abs()] + 0.1 * torch.eye(longest).to(r)
+    return torch.linalg.solve(toeplitz, r[1:]).abs().argsort(descending=True) + 1
+
+
 class Lagged(NamedTuple):
     """Lag 1 is a patch's last value: lags count back from the step that follows it."""
 
@@ -46,18 +61,9 @@ class LagWindows(nn.Module):
         self.register_buffer("lags", initial_lags(lags, input_size))
 
     def calibrate(self, x: Float[Tensor, "*batch span"], mask: Bool[Tensor, "*batch span"]) -> None:
-        """Take the lags with the largest Yule-Walker coefficients, strongest first.
-
-        The autocorrelation itself also peaks at every echo of a true delay.
-        """
-        if not self.automatic:
-            return
-        longest = max(len(self.lags), min(self.input_size * 3 // 4, _LONGEST_AUTOMATIC))
-        r = autocorrelation(x, mask)[: longest + 1]
-        k = torch.arange(longest, device=r.device)
-        r = r * (1 - torch.arange(longest + 1).to(r) / x.shape[-1])  # keeps the matrix definite
-        toeplitz = r[(k - k[:, None]).abs()] + 0.1 * torch.eye(longest).to(r)
-        self.lags.copy_(torch.linalg.solve(toeplitz, r[1:]).abs().topk(len(self.lags)).indices + 1)
+        if self.automatic:
+            ranked = strongest_lags(autocorrelation(x, mask), longest_automatic(self.input_size))
+            self.lags.copy_(ranked[: len(self.lags)])
 
     def forward(
         self, x: Float[Tensor, "batch series time"], mask: Bool[Tensor, "batch series time"]

@@ -24,6 +24,10 @@ class Standardised(NamedTuple):
         shift = self.shift + self.scale * inner.shift
         return Standardised(inner.values, shift, self.scale * inner.scale)
 
+    def narrowed(self, like: Tensor) -> "Standardised":
+        """Standardised values need no more precision than the weights `like`. The frame does."""
+        return self._replace(values=self.values.to(like.dtype))
+
     @property
     def is_flat(self) -> Bool[Tensor, "*batch 1"]:
         """Whether the values vary by no more than rounding."""

@@ -1,7 +1,8 @@
 """What the networks share: tokens in, a head out, and a first look at the training data."""
 
+import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Self, get_args
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch.nn.functional import pad
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.covariates import CovariateScaler
+from koss_plugins.layers.derivative import Derivative
 from koss_plugins.layers.head import Head
 from koss_plugins.layers.patches import PatchEmbedding, Patches
 from koss_plugins.networks.recipe import Recipe
@@ -17,6 +19,7 @@ from koss_plugins.networks.window import Forecast, Shapes, Window
 from koss_plugins.ops import Backend
 
 FORMAT_VERSION = 1
+LONGEST_WINDOW = 2**17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,8 @@ class NetworkConfig:
     """The hyperparameters of every network. docs/models.md describes them."""
 
     recipe: ClassVar[Recipe]
+    multivariate: ClassVar[bool] = False
+    """Whether the series of a window inform each other."""
 
     hidden_size: int = 32
     state_size: int = 8
@@ -97,7 +102,8 @@ class Tokeniser(nn.Module):
         series = torch.stack([values, (~window.mask).to(values.dtype)], dim=2)
         tokens = self.embedding([series, *(s.two_views(x) for s, x in self._timed(window))])
         if window.static is not None:
-            tokens = tokens + self.static_embedding(self.static(window.static[..., None]).mT)
+            static = self.static(window.static[..., None]).mT
+            tokens = tokens + self.static_embedding(static.to(self.static_embedding.weight.dtype))
         return tokens
 
 
@@ -109,9 +115,9 @@ class Network(nn.Module):
     def __init__(self, config: NetworkConfig, shapes: Shapes, lags: int = 0) -> None:
         """`lags` is how many lags the head echoes."""
         super().__init__()
-        check_integer("input_size", shapes.input_size, 1)
-        check_integer("the horizon", shapes.horizon, 1)
-        self.shapes = shapes
+        check_integer("input_size", shapes.input_size, 1, LONGEST_WINDOW)
+        check_integer("the horizon", shapes.horizon, 1, LONGEST_WINDOW)
+        self.config, self.shapes = config, shapes
         self.tokeniser = Tokeniser(config, shapes)
         self.head = Head(
             shapes.input_size,
@@ -143,6 +149,22 @@ class Network(nn.Module):
         span, known = torch.cat([window.values, target], -1), torch.cat([window.mask, observed], -1)
         self._calibrate(window, span, known)
         self.calibrated.fill_(True)
+
+    def for_export(self) -> Self:
+        """A frozen copy in float32 and without FFTs, which any runtime can run.
+
+        The levels that it subtracts keep their precision, so it still takes float64 windows.
+        """
+        network = copy.deepcopy(self).cpu().eval().requires_grad_(False)
+        levels = ("shift", "fixed_frame")
+        kept = [(m, n, x) for m in network.modules() for n, x in m._buffers.items() if n in levels]
+        network.float()
+        for module, name, level in kept:
+            setattr(module, name, level)
+        for module in network.modules():
+            if isinstance(module, Derivative):
+                module.matrix = module.as_matrix(module.length)
+        return network
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(FORMAT_VERSION)

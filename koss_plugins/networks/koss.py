@@ -85,12 +85,12 @@ class KOSSConfig(NetworkConfig):
 class KOSSNetwork(Network):
     """Forecasts each series on its own, with weights shared by all."""
 
+    config: KOSSConfig
     steps_trained: Tensor
     typical_dt: Tensor
 
     def __init__(self, config: KOSSConfig, shapes: Shapes) -> None:
         super().__init__(config, shapes)
-        self.config = config
         count = self.tokeniser.patches.count
         self.filter = ObservationFilter(config.gain_hidden_size, config.backend)
         self.blocks = nn.ModuleList(
@@ -113,32 +113,34 @@ class KOSSNetwork(Network):
             self.typical_dt.fill_(steps.median() if len(steps) else 1.0)
         cutoff = self.shapes.input_size
         self.filter.calibrate(span, known, cutoff)
-        history, _ = self._filter(window, self._elapsed(window))
+        history, _ = self.filtered(window)
         self.head.calibrate(history, span[..., cutoff:], known[..., cutoff:])
 
     def _elapsed(self, window: Window) -> Tensor | None:
         """Time steps in units of the typical one, as (batch * series, input_size)."""
         if window.dt is None:
             return None
-        return torch.where(window.mask, window.dt / self.typical_dt, 1).flatten(0, 1)
+        known = window.mask & ~window.dt.isnan()
+        return torch.where(known, window.dt / self.typical_dt, 1).flatten(0, 1)
 
     def _gain_bound(self, window: Window, column: Tensor | None, side: int) -> Tensor | None:
         bound = self.config.gain_bounds[side]
         if column is not None:
-            return torch.where(window.mask, column, side).flatten(0, 1)
+            return torch.where(window.mask & ~column.isnan(), column, side).flatten(0, 1)
         if isinstance(bound, str):
             raise ValueError(f"gain_bounds names the column {bound!r}, but the window lacks it")
         return None if bound == side else torch.full_like(window.values, bound).flatten(0, 1)
 
-    def _filter(self, window: Window, dt: Tensor | None) -> tuple[Standardised, Tensor]:
-        raw = standardise(window.values, window.mask)
-        smoothed, surprise = self.filter(
-            raw.values.flatten(0, 1),
-            window.mask.flatten(0, 1),
-            dt,
-            self._gain_bound(window, window.gain_lower, side=0),
-            self._gain_bound(window, window.gain_upper, side=1),
-        )
+    def filter_controls(self, window: Window) -> tuple[Tensor | None, ...]:
+        """The filter's `dt`, `lower` and `upper`."""
+        lower = self._gain_bound(window, window.gain_lower, side=0)
+        return self._elapsed(window), lower, self._gain_bound(window, window.gain_upper, side=1)
+
+    def filtered(self, window: Window) -> tuple[Standardised, Tensor]:
+        """The history that the rest of the network sees, and the filter's surprise."""
+        raw = standardise(window.values, window.mask).narrowed(self.typical_dt)
+        x, mask = raw.values.flatten(0, 1), window.mask.flatten(0, 1)
+        smoothed, surprise = self.filter(x, mask, *self.filter_controls(window))
         # The first normalisation still had the spikes in it.
         return raw.replace(smoothed.view_as(window.values)), surprise
 
@@ -155,7 +157,7 @@ class KOSSNetwork(Network):
         learned = self.steps_trained > self.config.gain_warmup_steps
 
         dt = self._elapsed(window)
-        history, surprise = self._filter(window, dt)
+        history, surprise = self.filtered(window)
         tokens = self.tokeniser(history.values, window).flatten(0, 1)
         patch_dt = None if dt is None else self.tokeniser.patches.cut(dt, fill=1.0).mean(-1)
         for block in self.blocks:
@@ -166,4 +168,4 @@ class KOSSNetwork(Network):
         penalty = _CORRECTION_WEIGHT * correction + _SURPRISE_WEIGHT * surprise
         if self.config.gain_l2:
             penalty = penalty + self._gain_penalty(learned)
-        return Forecast(location, unit, extras, penalty)
+        return Forecast(location, unit, extras, penalty, correction.detach())

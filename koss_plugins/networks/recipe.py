@@ -3,15 +3,22 @@
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.normalisation import standardise
+from koss_plugins._shapes import Float
+from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.networks.validation import check_integer, check_number
+from koss_plugins.networks.window import Forecast
 
 _WARMUP_SHARE = 0.1
+_DIVERGED = math.log(1e6)  # the departure of forecasts that are a thousand typical errors astray
+
+
+class DivergenceError(RuntimeError):
+    """Training has gone wrong, and its weights are of no use."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,20 +42,37 @@ class Recipe:
         """Left as None, it falls as windows get wider, so that a step's cost stays about even."""
         return self.windows_batch_size or max(8, 64 // series)
 
-    def optimizer(self, model: nn.Module, fused: bool = False) -> torch.optim.Optimizer:
+    def optimizer(self, model: nn.Module, fused: bool = False, **options: Any) -> torch.optim.Optimizer:
         """Only the weights of linear layers decay: state parameters, gains and biases don't."""
+        options = {"lr": self.learning_rate, "fused": fused or None} | options
+        decay = options.pop("weight_decay", self.weight_decay)
         decayed = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Linear)}
         groups = [
             {
                 "params": [p for p in model.parameters() if (id(p) in decayed) == decays],
-                "weight_decay": self.weight_decay * decays,
+                "weight_decay": decay * decays,
             }
             for decays in (True, False)
         ]
-        return torch.optim.AdamW(groups, lr=self.learning_rate, fused=fused or None)
+        return torch.optim.AdamW(groups, **options)
 
     def schedule(self, optimizer: torch.optim.Optimizer) -> torch.optim.lr_scheduler.LRScheduler:
         return torch.optim.lr_scheduler.LambdaLR(optimizer, partial(_rate, steps=self.max_steps))
+
+
+def can_fuse(precision: str, device: torch.device) -> bool:
+    """Lightning can't clip the scaled gradients of a fused optimizer."""
+    return precision in ("32-true", "64-true") and device.type in ("cpu", "cuda")
+
+
+def check_progress(forecast: Forecast, step: int) -> None:
+    """Stop a fit whose forecasts have become NaN, or huge."""
+    if not (forecast.departure + 0 * forecast.extras.detach().sum() < _DIVERGED):
+        raise DivergenceError(
+            f"training diverged at step {step}: the forecasts are not finite, or are far outside "
+            "the data. Lower learning_rate tenfold, keep gradient clipping on, and prefer 32-bit "
+            "or bfloat16 precision to float16"
+        )
 
 
 def _rate(step: int, steps: int) -> float:
@@ -56,15 +80,12 @@ def _rate(step: int, steps: int) -> float:
     return min(warmup, (1 + math.cos(math.pi * step / max(steps, 1))) / 2)
 
 
-def magnification(
-    values: Float[Tensor, "series time"], mask: Bool[Tensor, "series time"]
-) -> Float[Tensor, "series 1"]:
+def magnification(found: Standardised) -> Float[Tensor, "series 1"]:
     """How much to enlarge each series in the loss, to reach half the mean scale of them all.
 
     In an error measure on raw values a small series would count for nothing, and go untrained.
     Series of like scale are left as they are.
     """
-    found = standardise(values, mask)
     return torch.where(found.is_flat, 1, found.scale.mean() / 2 / found.scale).clamp(min=1)
 
 

@@ -35,6 +35,7 @@ class TimeProConfig(NetworkConfig):
     recipe: ClassVar[Recipe] = Recipe(
         learning_rate=3e-3, max_steps=1200, windows_batch_size=None, weight_decay=0.05
     )
+    multivariate: ClassVar[bool] = True
 
     hidden_size: int = 48
     state_size: int = 32
@@ -78,12 +79,12 @@ class TimeProConfig(NetworkConfig):
 class TimeProNetwork(Network):
     """No weight belongs to a series' position, so series may come in any order."""
 
+    config: TimeProConfig
     fixed_frame: Tensor
 
     def __init__(self, config: TimeProConfig, shapes: Shapes) -> None:
         echoed = len(initial_lags(config.lags, shapes.input_size)) * config.time_branch
         super().__init__(config, shapes, echoed)
-        self.config = config
         self.context = WindowContext(shapes.input_size, config.hidden_size)
         self.lag_windows = LagWindows(config.lags, self.tokeniser.patches, shapes.input_size)
         self.blocks = nn.ModuleList(self._make_block() for _ in range(config.n_layers))
@@ -125,7 +126,7 @@ class TimeProNetwork(Network):
         values, mask = window.values, window.mask
         if self.config.differencing:
             values, mask = difference(values, mask)
-        history = self._normalise(values, mask)
+        history = self._normalise(values, mask).narrowed(self.context.scale)
         tokens = self.tokeniser(history.values, window._replace(mask=mask))
         tokens = self.context(tokens, history, self.head.typical_scale).transpose(1, 2).contiguous()
         lagged = self.lag_windows(history.values, mask) if self.config.time_branch else None
@@ -144,4 +145,4 @@ class TimeProNetwork(Network):
             location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)
             unit = unit.square().cumsum(-1).sqrt()
         penalty = _CORRECTION_WEIGHT * correction + _LAG_MISS_WEIGHT * sum(misses)
-        return Forecast(location, unit, extras, penalty)
+        return Forecast(location, unit, extras, penalty, correction.detach())

@@ -1,5 +1,6 @@
 """The records that pass between a host's adapter and a network."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -37,6 +38,19 @@ class Window(NamedTuple):
     gain_lower: Float[Tensor, "batch series input_size"] | None = None
     gain_upper: Float[Tensor, "batch series input_size"] | None = None
 
+    def with_controls(
+        self, columns: dict[str, str], past: Sequence[str], future: Sequence[str]
+    ) -> "Window":
+        """Fill each control field from the covariate that `columns` names for it."""
+        found = {}
+        for x, names in ((self.past, past), (self.future, future)):
+            for field, name in columns.items():
+                if x is not None and name in names:
+                    found[field] = x[:, :, names.index(name), : self.values.shape[-1]]
+        if absent := sorted(columns[field] for field in columns.keys() - found):
+            raise ValueError(f"the control columns {absent} are not among the named covariates")
+        return self._replace(**found)
+
 
 class Forecast(NamedTuple):
     """A network's answer, on the scale of its window.
@@ -50,3 +64,9 @@ class Forecast(NamedTuple):
     extras: Float[Tensor, "batch series horizon extras"]
     penalty: Float[Tensor, ""]
     """The network's own term of the training objective."""
+    departure: Float[Tensor, ""]
+    """The mean of log(1 + d^2), for the distance d from the linear map in typical errors."""
+
+    def quantiles(self) -> Float[Tensor, "batch series horizon extras"]:
+        """The extras as quantiles in rising order, so that they never cross."""
+        return self.location[..., None] + self.unit[..., None] * self.extras.sort(-1).values

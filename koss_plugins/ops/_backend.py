@@ -28,11 +28,16 @@ _KERNEL_FILES = {"numba": "cpu", "triton": "gpu"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
+def is_exporting() -> bool:
+    """Whether a graph is being recorded that has to run without this package."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:
     """The back end that runs an op on `x`. `beyond_triton` names a limit that the call is past."""
     if backend not in ("auto", "reference", "numba", "triton"):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
-    if x.numel() == 0:
+    if is_exporting() or x.numel() == 0:
         return "reference"
     if x.dtype == torch.float64:
         beyond_triton = "takes float32, bfloat16 and float16"

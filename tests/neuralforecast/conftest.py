@@ -3,7 +3,7 @@ import pytest
 import koss_plugins
 
 
-@pytest.fixture(params=koss_plugins.__all__)
+@pytest.fixture(params=["KOSS", "TimePro"])
 def cls(request):
-    """Each public model class."""
+    """Each NeuralForecast model class."""
     return getattr(koss_plugins, request.param)

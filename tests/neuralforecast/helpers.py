@@ -5,13 +5,9 @@ import pandas as pd
 from neuralforecast import NeuralForecast
 
 from koss_plugins import KOSS
+from tests.signals import INPUT_SIZE, H, season
 
-H, INPUT_SIZE, PERIOD = 6, 36, 12
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
-
-
-def season(steps, phase=0):
-    return np.sin(2 * np.pi * (np.arange(steps) + phase) / PERIOD)
 
 
 def long_frame(**columns):

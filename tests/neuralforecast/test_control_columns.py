@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from neuralforecast import NeuralForecast
 import torch
 
 from koss_plugins.layers.filter import ObservationFilter
-from tests.neuralforecast.helpers import fit, panel
+from koss_plugins import KOSS
+from tests.neuralforecast.helpers import model, fit, panel
 
 
 @pytest.fixture
@@ -69,3 +71,29 @@ def test_impossible_values_are_refused(settings, value, message):
 def test_a_missing_column_is_named():
     with pytest.raises(Exception, match=r"'night'.* not found"):
         fit(panel(), gain_bounds=("night", 1))
+
+
+@pytest.mark.parametrize("scaler", ["standard", "minmax", "robust-iqr"])
+def test_the_hosts_local_scaler_leaves_control_columns_alone(scaler):
+    random = np.random.default_rng(0)
+    frame = panel().assign(
+        dt=lambda f: (1 + f["unique_id"]) * random.choice([0, 40, 80, 120], len(f)),
+        most=random.choice([0.5, 1.0], 900),
+    )
+    seen = []
+
+    class Watched(KOSS):
+        def _to_window(self, batch):
+            seen.append(super()._to_window(batch))
+            return seen[-1]
+
+    watched = model(Watched, dt_column="dt", gain_bounds=(0, "most"), max_steps=1)
+    forecaster = NeuralForecast([watched], freq=1, local_scaler_type=scaler)
+    forecaster.fit(frame)
+    assert forecaster.models[0].network.typical_dt == pytest.approx(120, rel=1e-4)
+    forecaster.predict()
+    last = frame.groupby("unique_id").tail(36)
+    np.testing.assert_allclose(seen[-1].dt.flatten(), last["dt"], atol=1e-3)
+    np.testing.assert_array_equal(seen[-1].gain_upper.flatten(), last["most"])
+    forecaster.predict_insample(step_size=6)
+    np.testing.assert_allclose(seen[-1].dt[-1, 0, 6:], last["dt"][-36:-6], atol=1e-3)

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.neuralforecast.helpers import H, backtest, fit, long_frame, mae, panel
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
+from tests.signals import H
 
 TRAINED = {"max_steps": 150, "learning_rate": 5e-3}
 

@@ -9,19 +9,8 @@ from neuralforecast import NeuralForecast
 from neuralforecast.utils import PredictionIntervals
 
 from koss_plugins import KOSS
-from tests.neuralforecast.helpers import (
-    PERIOD,
-    H,
-    backtest,
-    fit,
-    long_frame,
-    mae,
-    model,
-    panel,
-    season,
-)
-
-NOISE_FLOOR = 0.1 * np.sqrt(2 / np.pi)  # the MAE of a perfect forecast of `panel()`
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
+from tests.signals import PERIOD, H, season, NOISE_FLOOR
 
 
 def future_truth(steps=H):
@@ -58,8 +47,8 @@ def test_the_period_is_found_in_the_training_part_alone():
 @pytest.mark.parametrize(
     "scaler", ["standard", "revin", "robust", "minmax", "minmax1", "invariant"]
 )
-def test_every_scaler(scaler):
-    assert mae(backtest(panel(), scaler_type=scaler)) < 1.4 * NOISE_FLOOR
+def test_every_scaler(cls, scaler):
+    assert mae(backtest(panel(), cls, scaler_type=scaler)) < 1.4 * NOISE_FLOOR
 
 
 @pytest.mark.parametrize(
@@ -69,14 +58,21 @@ def test_every_scaler(scaler):
         {"segment_length": 1, "n_layers": 2},
         {"patch_length": 5},
         {"backend": "reference", "max_steps": 3},
-        {"precision": "bf16-mixed"},
         {"optimizer": torch.optim.SGD, "optimizer_kwargs": {"momentum": 0.9}},
-        {"dataloader_kwargs": {"num_workers": 2}, "max_steps": 3},
     ],
     ids=lambda settings: next(iter(settings)),
 )
 def test_options_keep_the_accuracy(settings):
     assert mae(backtest(panel(), **settings)) < 1.4 * NOISE_FLOOR
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"precision": "bf16-mixed"}, {"dataloader_kwargs": {"num_workers": 2}, "max_steps": 3}],
+    ids=["bf16", "workers"],
+)
+def test_trainer_options_keep_the_accuracy(cls, settings):
+    assert mae(backtest(panel(), cls, **settings)) < 1.4 * NOISE_FLOOR
 
 
 def test_the_seed_decides_every_bit(cls):
@@ -120,12 +116,12 @@ def test_conformal_intervals(cls):
     assert width == pytest.approx(2 * 1.28 * 0.1, rel=0.3)
 
 
-def test_polars_and_dates_give_the_same_forecast():
+def test_polars_and_dates_give_the_same_forecast(cls):
     frame = panel()
     dated = frame.assign(ds=pd.Timestamp("2024-01-01") + pd.to_timedelta(frame["ds"], unit="h"))
-    forecaster = NeuralForecast(models=[model()], freq="1h")
+    forecaster = NeuralForecast(models=[model(cls)], freq="1h")
     forecaster.fit(pl.from_pandas(dated))
-    assert forecaster.predict()["forecast"].to_list() == fit(frame).predict()["forecast"].tolist()
+    assert forecaster.predict()["forecast"].to_list() == fit(frame, cls).predict()["forecast"].tolist()
 
 
 def test_early_stopping_restores_the_best_weights(cls):

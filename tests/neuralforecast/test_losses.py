@@ -4,18 +4,13 @@ import numpy as np
 import pytest
 from neuralforecast.losses import pytorch as losses
 
-from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel, season
-
-SHIFTS, SCALES = np.array([[1000.0], [0.0], [-5e4]]), np.array([[1.0], [1e-3], [300.0]])
-
-
-def mixed_scales(steps=6000):
-    noise = np.random.default_rng(0).normal(size=(3, steps))
-    return long_frame(y=SHIFTS + SCALES * (3 * season(steps) + noise))
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
+from tests.signals import SCALES, mixed_scales, season
 
 
-def coverage(result, low="forecast-lo-80", high="forecast-hi-80"):
-    return result["y"].between(result[low], result[high]).groupby(result["unique_id"]).mean()
+def coverage(result, level):
+    inside = result["y"].between(result[f"forecast-lo-{level}"], result[f"forecast-hi-{level}"])
+    return inside.groupby(result["unique_id"]).mean()
 
 
 @pytest.mark.parametrize("loss", [losses.MSE, losses.RMSE, losses.HuberLoss, losses.SMAPE])
@@ -32,23 +27,24 @@ def test_a_single_quantile():
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda: losses.MQLoss(level=[80]),
-        lambda: losses.DistributionLoss("Normal", level=[80], num_samples=300),
-        lambda: losses.DistributionLoss("StudentT", level=[80], num_samples=300),
-        lambda: losses.DistributionLoss("ISQF", level=[80], num_samples=200, num_pieces=2),
-        lambda: losses.GMM(n_components=2, level=[80], num_samples=300),
+        lambda: losses.MQLoss(level=[80, 90]),
+        lambda: losses.DistributionLoss("Normal", level=[80, 90], num_samples=300),
+        lambda: losses.DistributionLoss("StudentT", level=[80, 90], num_samples=300),
+        lambda: losses.DistributionLoss("ISQF", level=[80, 90], num_samples=200, num_pieces=2),
+        lambda: losses.GMM(n_components=2, level=[80, 90], num_samples=300),
     ],
     ids=["MQLoss", "Normal", "StudentT", "ISQF", "GMM"],
 )
 def test_intervals_cover_series_of_very_different_scales(cls, loss):
-    result = backtest(mixed_scales(), cls, held_out=900, step_size=6, loss=loss(), max_steps=150)
-    np.testing.assert_allclose(coverage(result), 0.8, atol=0.05)
+    result = backtest(long_frame(y=mixed_scales()), cls, held_out=900, step_size=6, loss=loss(), max_steps=150)
+    for level in (80, 90):
+        np.testing.assert_allclose(coverage(result, level), level / 100, atol=0.05)
 
 
 def test_a_distribution_under_a_scaler_and_a_point_validation_loss(cls):
     settings = {"valid_loss": losses.MAE(), "scaler_type": "robust", "max_steps": 100}
     normal = losses.DistributionLoss("Normal", return_params=True)
-    forecaster = fit(mixed_scales(), cls, val_size=60, loss=normal, **settings)
+    forecaster = fit(long_frame(y=mixed_scales()), cls, val_size=60, loss=normal, **settings)
     spread = forecaster.predict().groupby("unique_id")["forecast-scale"].mean()
     np.testing.assert_allclose(spread, SCALES[:, 0], rtol=0.3)
     validation_error = forecaster.models[0].valid_trajectories[-1][1]
@@ -62,7 +58,7 @@ def test_quantiles_never_cross():
 
 
 def test_implicit_quantiles(cls):
-    frame = mixed_scales()
+    frame = long_frame(y=mixed_scales())
     forecaster = fit(frame, cls, loss=losses.IQLoss(), max_steps=200)
     result = forecaster.predict(quantiles=[0.1, 0.9])
     width = (

@@ -2,9 +2,14 @@
 
 import numpy as np
 import pytest
+from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import DistributionLoss
+from neuralforecast.utils import PredictionIntervals
 
-from tests.neuralforecast.helpers import H, backtest, fit, long_frame, mae, panel
+from koss_plugins import prepare_frame
+from koss_plugins.networks.recipe import DivergenceError
+from tests.neuralforecast.helpers import model, backtest, fit, long_frame, mae, panel
+from tests.signals import H
 
 
 def with_gaps(frame, filler):
@@ -26,9 +31,44 @@ def test_what_lies_under_the_mask_changes_nothing(cls, settings):
     assert all(forecast.equals(forecasts[0]) for forecast in forecasts)
 
 
-def test_the_filter_bridges_gaps():
-    result = backtest(with_gaps(panel(), np.nan), max_steps=100).dropna(subset="y")
-    assert mae(result) < 0.11  # 0.08 is the noise
+def test_gaps_are_bridged(cls):
+    result = backtest(with_gaps(panel(), np.nan), cls, max_steps=100).dropna(subset="y")
+    assert mae(result) < (0.13 if cls.MULTIVARIATE else 0.11)  # 0.08 is the noise
+
+
+def test_a_series_that_is_wholly_missing_from_some_windows_spoils_no_interval(cls):
+    loss = DistributionLoss("Normal", return_params=True)
+    forecast = fit(with_gaps(panel(), np.nan), cls, loss=loss, max_steps=80).predict()
+    assert forecast["forecast-scale"].between(0.05, 0.4).all()
+
+
+def test_a_prepared_frame_suits_the_hosts_scalers_and_intervals(cls):
+    gappy = with_gaps(panel(), np.nan)
+    ready = prepare_frame(gappy.dropna().drop(columns="available_mask"), 1)
+    intervals = {"prediction_intervals": PredictionIntervals(n_windows=2)}
+
+    def forecast(frame, scaler=None, **options):
+        forecaster = NeuralForecast([model(cls)], freq=1, local_scaler_type=scaler)
+        forecaster.fit(frame, **options)
+        return forecaster.predict(level=[80] if options else None)
+
+    result = forecast(ready.query("ds < 290"), "standard", **intervals)
+    assert result.notna().all(axis=None)
+    assert mae(result.merge(panel(noise=0))) < 0.1
+    with pytest.raises(ValueError, match=r"local_scaler_type spreads a NaN.*prepare_frame"):
+        forecast(gappy, "standard")
+    with pytest.raises(ValueError, match=r"conformal intervals are sized.*prepare_frame"):
+        forecast(gappy, **intervals)
+
+
+def test_a_diverging_fit_stops_with_advice(cls):
+    with pytest.raises(DivergenceError, match="Lower learning_rate"):
+        fit(panel(), cls, learning_rate=100.0)
+
+
+def test_integers(cls):
+    frame = panel().assign(y=lambda frame: (100 * frame["y"]).astype(int))
+    assert mae(backtest(frame, cls)) < 11
 
 
 def test_the_filter_rejects_spikes():
@@ -60,16 +100,16 @@ def test_constant_and_all_zero_series(cls, others_vary):
     assert np.isfinite(forecast).all()
 
 
-def test_a_history_shorter_than_the_window():
+def test_a_history_shorter_than_the_window(cls):
     frame = panel()
-    forecast = fit(frame, max_steps=100).predict(frame.query("ds >= 282"))
+    forecast = fit(frame, cls, max_steps=100).predict(frame.query("ds >= 282"))
     truth = panel(steps=300 + H, noise=0).query("ds >= 300")["y"].to_numpy()
     np.testing.assert_allclose(forecast["forecast"], truth, atol=0.45)
 
 
-def test_ragged_series():
+def test_ragged_series(cls):
     frame = panel().query("unique_id != 1 or ds >= 200")
-    assert mae(backtest(frame, max_steps=60)) < 0.11
+    assert mae(backtest(frame, cls, max_steps=60)) < 0.11
 
 
 @pytest.mark.parametrize("column", ["y", "x"])

@@ -41,7 +41,7 @@ def test_a_released_model_forecasts_as_it_did(cls, version):
 
 if __name__ == "__main__":
     SAVED.mkdir(exist_ok=True)
-    for name in koss_plugins.__all__:
+    for name in ("KOSS", "TimePro"):
         tiny = {"hidden_size": 4, "state_size": 2, "head_size": 4, "max_steps": 80}
         settings = {"hist_exog_list": ["x"], "loss": MQLoss(level=[80]), **tiny}
         forecaster = fit(frame(), getattr(koss_plugins, name), **settings)

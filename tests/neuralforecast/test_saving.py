@@ -13,50 +13,15 @@ from neuralforecast.losses.pytorch import MQLoss
 
 from koss_plugins import KOSS, TimePro
 from tests.neuralforecast.helpers import fit, panel
+from tests.signals import unusual_settings
 
-SHARED = {
+HOST = {
     "h": 5,
     "input_size": 30,
-    "hidden_size": 6,
-    "state_size": 3,
-    "n_layers": 2,
-    "head_size": 7,
-    "patch_length": 4,
-    "dropout": 0.25,
-    "backend": "numba",
-    "learning_rate": 0.004,
-    "weight_decay": 0.3,
-    "max_steps": 6,
     "windows_batch_size": 9,
     "hist_exog_list": ["x"],
     "scaler_type": "robust",
     "random_seed": 7,
-}
-UNUSUAL = {
-    "KOSS": SHARED
-    | {
-        "omega_cutoff": 0.7,
-        "derivative": "wavelet",
-        "segment_length": 3,
-        "gain_hidden_size": 5,
-        "gain_warmup_steps": 2,
-        "gain_l2": 0.001,
-        "gain_bounds": ["x", 0.9],
-        "dt_column": "dt",
-    },
-    "TimePro": SHARED
-    | {
-        "n_series": 3,
-        "n_layers": 3,
-        "lags": [2, 12],
-        "rank": 3,
-        "mixing_dropout": 0.2,
-        "fusion": "concat",
-        "variable_branch": False,
-        "instance_norm": False,
-        "differencing": True,
-        "gradient_checkpointing": True,
-    },
 }
 
 RELOAD = """
@@ -74,7 +39,7 @@ print(json.dumps([type(model).__name__, settings, forecast], default=lambda x: t
 
 
 def test_every_argument_survives_a_fresh_process(cls, tmp_path):
-    settings = UNUSUAL[cls.__name__]
+    settings = HOST | unusual_settings(cls) | ({"n_series": 3} if cls.MULTIVARIATE else {})
     for name, parameter in inspect.signature(cls).parameters.items():
         # One of TimePro's two branches has to stay.
         assert (

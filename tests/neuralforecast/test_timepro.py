@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from koss_plugins import TimePro
-from tests.neuralforecast.helpers import H, backtest, fit, long_frame, mae, panel, season
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
+from tests.signals import H, season
 
 
 def test_a_driver_explains_its_followers():

@@ -52,9 +52,5 @@ def observation_filter(
         return Filtered(*run_kernel("observation_filter", chosen, inputs, periods, results=4))
 
     mask = torch.ones_like(x, dtype=torch.bool) if mask is None else mask
-    controls = [
-        x.new_full((), default).expand_as(x) if column is None else column
-        for column, default in zip(controls, (1, 0, 1), strict=True)
-    ]
     dynamics = FilterDynamics(rates, mix, periods)
-    return run_reference(reference.observation_filter, x, mask, dynamics, network, *controls)
+    return run_reference(reference.observation_filter, x, mask, dynamics, network.gain, *controls)

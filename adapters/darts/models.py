@@ -1,0 +1,103 @@
+"""The public Darts classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from koss_plugins.adapters.darts.base import DartsAdapter
+from koss_plugins.adapters.signatures import named_arguments
+from koss_plugins.layers.derivative import DerivativeKind
+from koss_plugins.layers.hyper_state_block import FusionKind
+from koss_plugins.layers.lags import Lags
+from koss_plugins.networks import KOSSConfig, TimeProConfig
+from koss_plugins.ops import Backend
+
+
+class KOSSModel(DartsAdapter):
+    """A state-space forecaster whose selection is a Kalman gain (Wang et al., arXiv 2512.16723).
+
+    It forecasts each component on its own, and reads NaN as missing. The hyperparameters are those
+    of `koss_plugins.KOSS`, and docs/models.md describes them.
+
+    Args:
+        input_chunk_length: Steps of history in a window.
+        output_chunk_length: Steps to forecast at once.
+        output_chunk_shift: Steps to skip between the two.
+        gain_bounds: Least and greatest gain of the observation filter, each a number or the name
+            of a covariate's component.
+        dt_column: The covariate's component that holds the time since the previous row.
+        max_steps: Training steps. Give `n_epochs` instead for whole passes over the data.
+        use_static_covariates: Whether to read the static covariates of the series.
+        **host_arguments: What every Darts torch model takes, such as `likelihood`, `add_encoders`
+            and `pl_trainer_kwargs`. The loss is the absolute error unless you give `loss_fn`.
+    """
+
+    config_class = KOSSConfig
+
+    def __init__(
+        self,
+        input_chunk_length: int,
+        output_chunk_length: int,
+        output_chunk_shift: int = 0,
+        *,
+        hidden_size: int = KOSSConfig.hidden_size,
+        state_size: int = KOSSConfig.state_size,
+        n_layers: int = KOSSConfig.n_layers,
+        head_size: int = KOSSConfig.head_size,
+        patch_length: int | None = KOSSConfig.patch_length,
+        dropout: float = KOSSConfig.dropout,
+        omega_cutoff: float = KOSSConfig.omega_cutoff,
+        derivative: DerivativeKind = KOSSConfig.derivative,
+        segment_length: int = KOSSConfig.segment_length,
+        gain_hidden_size: int = KOSSConfig.gain_hidden_size,
+        gain_warmup_steps: int = KOSSConfig.gain_warmup_steps,
+        gain_l2: float = KOSSConfig.gain_l2,
+        gain_bounds: Sequence[float | str] = KOSSConfig.gain_bounds,
+        dt_column: str | None = KOSSConfig.dt_column,
+        backend: Backend = KOSSConfig.backend,
+        learning_rate: float = KOSSConfig.recipe.learning_rate,
+        weight_decay: float = KOSSConfig.recipe.weight_decay,
+        max_steps: int = KOSSConfig.recipe.max_steps,
+        use_static_covariates: bool = True,
+        **host_arguments: Any,
+    ) -> None:
+        super().__init__(**named_arguments(locals()), **host_arguments)
+
+
+class TimeProModel(DartsAdapter):
+    """A multivariate forecaster with one state over variables and one over lags.
+
+    The components of a series inform each other, and NaN is missing. The hyperparameters are those
+    of `koss_plugins.TimePro`, and the other arguments are those of `KOSSModel`.
+    """
+
+    config_class = TimeProConfig
+
+    def __init__(
+        self,
+        input_chunk_length: int,
+        output_chunk_length: int,
+        output_chunk_shift: int = 0,
+        *,
+        hidden_size: int = TimeProConfig.hidden_size,
+        state_size: int = TimeProConfig.state_size,
+        n_layers: int = TimeProConfig.n_layers,
+        head_size: int = TimeProConfig.head_size,
+        patch_length: int | None = TimeProConfig.patch_length,
+        dropout: float = TimeProConfig.dropout,
+        lags: Lags = TimeProConfig.lags,
+        rank: int = TimeProConfig.rank,
+        mixing_dropout: float = TimeProConfig.mixing_dropout,
+        fusion: FusionKind = TimeProConfig.fusion,
+        variable_branch: bool = TimeProConfig.variable_branch,
+        time_branch: bool = TimeProConfig.time_branch,
+        instance_norm: bool = TimeProConfig.instance_norm,
+        differencing: bool = TimeProConfig.differencing,
+        gradient_checkpointing: bool = TimeProConfig.gradient_checkpointing,
+        backend: Backend = TimeProConfig.backend,
+        learning_rate: float = TimeProConfig.recipe.learning_rate,
+        weight_decay: float = TimeProConfig.recipe.weight_decay,
+        max_steps: int = TimeProConfig.recipe.max_steps,
+        use_static_covariates: bool = True,
+        **host_arguments: Any,
+    ) -> None:
+        super().__init__(**named_arguments(locals()), **host_arguments)

@@ -1,0 +1,115 @@
+"""Writing a fitted model to a file that runs without this package or its host."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from koss_plugins._extras import require
+from koss_plugins.adapters.standalone import Inputs, Layout, Standalone, open_fitted
+from koss_plugins.deploy.gain_table import use_gain_table
+
+LAYOUT_KEY = "layout.json"
+
+
+class _Exported(nn.Module):
+    """Takes only the inputs that the model has, and turns a series with no observation into NaN."""
+
+    def __init__(self, model: Standalone) -> None:
+        super().__init__()
+        self.model = model
+        self.names = [name for name in Inputs._fields if name == "y" or getattr(model.layout, name)]
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        inputs = Inputs(**dict(zip(self.names, tensors, strict=True)))
+        observed = (~inputs.y.isnan()).to(inputs.y.dtype).sum(-1) > 0
+        return torch.where(observed[..., None, None], self.model(inputs), torch.nan)
+
+    def example(self) -> tuple[Tensor, ...]:
+        layout = self.model.layout
+        shapes = {
+            "y": (layout.input_size,),
+            "past": (len(layout.past), layout.input_size),
+            "future": (len(layout.future), layout.input_size + layout.horizon),
+            "static": (len(layout.static),),
+        }
+        ones = (torch.ones(2, layout.series, *shapes[name]) for name in self.names)
+        return tuple(x.to(self.model.dtype) for x in ones)
+
+    def program(self) -> torch.export.ExportedProgram:
+        any_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in self.names)
+        return torch.export.export(self, self.example(), dynamic_shapes=(any_batch,))
+
+
+def _write_program(module: _Exported, path: Path, layout: str) -> None:
+    torch.export.save(module.program(), path, extra_files={LAYOUT_KEY: layout})
+
+
+def _write_torchscript(module: _Exported, path: Path, layout: str) -> None:
+    traced = torch.jit.trace(module, module.example(), check_trace=False)
+    torch.jit.save(traced, path, _extra_files={LAYOUT_KEY: layout})
+
+
+def _median_by_sorting(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """ONNX has no `nanmedian`, which the host's robust scalers use."""
+    count = (~x.isnan()).to(torch.int64).sum(dim, keepdim=True)
+    values, order = torch.where(x.isnan(), torch.inf, x).sort(dim)
+    middle = (count - 1).clamp(min=0) // 2
+    found = torch.where(count > 0, values.gather(dim, middle), torch.nan), order.gather(dim, middle)
+    return found if keepdim else (found[0].squeeze(dim), found[1].squeeze(dim))
+
+
+def _write_onnx(module: _Exported, path: Path, layout: str) -> None:
+    require("onnxscript", "export")
+    program = module.program().run_decompositions({torch.ops.aten.nanmedian.dim: _median_by_sorting})
+    exported: Any = torch.onnx.export(
+        program, input_names=module.names, output_names=["forecast"], verbose=False
+    )
+    exported.model.metadata_props[LAYOUT_KEY] = layout
+    exported.save(path)
+
+
+_WRITERS: dict[str, Callable[[_Exported, Path, str], None]] = {
+    ".onnx": _write_onnx,
+    ".pt2": _write_program,
+    ".pt": _write_torchscript,
+}
+
+
+def export(
+    model: Any,
+    path: str | PathLike[str],
+    *,
+    name: str | None = None,
+    series: list[Any] | None = None,
+    gain_table: bool = False,
+) -> Layout:
+    """Write the model, with its scaling, mask and covariates. docs/deploy.md gives the inputs.
+
+    Args:
+        model: A fitted `KOSSModel` or `TimeProModel`, or a fitted `NeuralForecast`.
+        path: Its suffix picks the format: `.onnx`, `.pt2` for `torch.export`, or `.pt` for
+            TorchScript.
+        name: Which of a `NeuralForecast`'s models, if it has more than one of ours.
+        series: With `local_scaler_type`, the series whose scalers to include. None is all.
+        gain_table: Whether a table stands in for the gain network of KOSS's filter.
+
+    Returns:
+        What lies along each axis. The file holds it too, as "layout.json".
+    """
+    path = Path(path)
+    if path.suffix not in _WRITERS:
+        raise ValueError(f"path must end in one of {list(_WRITERS)}, got {path.name!r}")
+    standalone = open_fitted(model, name).standalone(series)
+    standalone.check_outputs()
+    if gain_table:
+        use_gain_table(standalone.network)
+    with torch.no_grad():
+        layout = json.dumps(dataclasses.asdict(standalone.layout))
+        _WRITERS[path.suffix](_Exported(standalone).eval(), path, layout)
+    return standalone.layout

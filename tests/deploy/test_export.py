@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from darts.utils.onnx.inference import run_onnx_prediction
+from neuralforecast import NeuralForecast
+from neuralforecast.losses.pytorch import IQLoss
+
+from koss_plugins import KOSS, KOSSModel
+from koss_plugins.adapters.standalone import Inputs, open_fitted
+from koss_plugins.deploy import export
+from tests.darts import helpers as in_darts
+from tests.deploy.cases import case, darts_data
+from tests.neuralforecast.helpers import fit, model, panel
+from tests.signals import INPUT_SIZE, H
+
+RUN = """
+import json, sys
+from pathlib import Path
+
+for name in ("koss_plugins", "neuralforecast", "darts", "pytorch_lightning", "numba"):
+    sys.modules[name] = None
+import numpy as np, onnxruntime, torch
+
+def load(path):
+    extra = {"layout.json": ""}
+    if path.suffix == ".onnx":
+        session = onnxruntime.InferenceSession(path)
+        extra = session.get_modelmeta().custom_metadata_map
+        return lambda inputs: session.run(None, inputs)[0], extra
+    if path.suffix == ".pt2":
+        module = torch.export.load(path, extra_files=extra).module()
+    else:
+        module = torch.jit.load(path, _extra_files=extra)
+    return lambda inputs: module(*map(torch.tensor, inputs.values())).numpy(), extra
+
+folder, found = Path(sys.argv[1]), {}
+window = dict(np.load(folder / "inputs.npz"))
+batch = {name: x.repeat(5, axis=0) for name, x in window.items()}
+batch["y"][:3] *= 2
+batch["y"][0, 2] = np.nan
+for path in folder.glob("model.*"):
+    run, extra = load(path)
+    found[path.suffix] = run(window).tolist(), run(batch).tolist(), json.loads(extra["layout.json"])
+print(json.dumps(found))
+"""
+
+
+@pytest.mark.parametrize("name", ["KOSS", "TimePro", "KOSSModel", "TimeProModel"])
+def test_each_format_matches_the_host_without_it(name, tmp_path):
+    fitted, inputs, expected = case(name)
+    for suffix in (".onnx", ".pt2", ".pt"):
+        layout = export(fitted, tmp_path / f"model{suffix}")
+    np.savez(tmp_path / "inputs.npz", **inputs)
+    found = json.loads(subprocess.check_output([sys.executable, "-c", RUN, tmp_path]))
+    assert len(found) == 3
+    for one, five, stored in found.values():
+        np.testing.assert_allclose([one[0], five[4]], [expected] * 2, atol=1e-4, rtol=0)
+        assert np.isnan(five[0][2]).all()  # it has no observation
+        assert np.isfinite(five[0][:2]).all()
+        assert stored == vars(layout)
+    assert len(layout.outputs) == expected.shape[-1]
+    assert layout.categories == ({} if "Model" in name else {"day": ["holiday", "workday"]})
+
+
+@pytest.mark.parametrize("name", ["KOSSModel", "TimeProModel"])
+def test_darts_own_onnx_export(name, tmp_path):
+    fitted, _, expected = case(name)
+    fitted.to_onnx(str(tmp_path / "model.onnx"), verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    data = darts_data(fitted.training_series.dtype)
+    found = run_onnx_prediction(H, session, **data, verbose=False).values().reshape(H, 3, -1)
+    np.testing.assert_allclose(found[..., 0].T, expected[..., 0], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scaler", "local"),
+    [("identity", "boxcox"), ("minmax1", "robust"), ("invariant", "minmax"), ("standard", None)],
+)
+def test_every_scaler_is_carried_over(scaler, local):
+    frame = panel().assign(y=lambda frame: frame["y"] + 5)
+    forecaster = NeuralForecast([model(scaler_type=scaler)], freq=1, local_scaler_type=local)
+    forecaster.fit(frame)
+    y = torch.tensor(frame.query("unique_id == 1")["y"].to_numpy("f4")[-INPUT_SIZE:])
+    found = open_fitted(forecaster).standalone([1])(Inputs(y[None, None]))
+    np.testing.assert_allclose(found.flatten(), forecaster.predict()["forecast"][H:-H], atol=1e-4)
+
+
+def test_a_shifted_output_and_a_gain_table(tmp_path):
+    known = in_darts.waves(seed=1)["a"]
+    fitted = in_darts.model(KOSSModel, output_chunk_shift=2)
+    fitted.fit(in_darts.waves()["b"][:240], future_covariates=known)
+    export(fitted, tmp_path / "model.pt", gain_table=True)
+    y, future = in_darts.waves()["b"].values()[204:240, 0], known.values()[np.r_[204:240, 242:248]]
+    found = torch.jit.load(tmp_path / "model.pt")(torch.tensor(y)[None, None], torch.tensor(future).T[None, None])
+    error = np.abs(found.numpy().ravel() - fitted.predict(H).values().ravel()).max()
+    assert 0 < error < 2e-3
+
+
+def test_exporting_leaves_the_model_as_it_was(tmp_path):
+    forecaster = fit(panel())
+    before = forecaster.predict()
+    export(forecaster, tmp_path / "model.pt", gain_table=True)
+    assert forecaster.predict().equals(before)
+    assert all(weight.requires_grad for weight in forecaster.models[0].network.parameters())
+
+
+def test_what_cant_be_exported_is_named(tmp_path):
+    path = tmp_path / "model.onnx"
+    both = NeuralForecast([model(alias="first"), model(alias="second", loss=IQLoss())], freq=1)
+    with pytest.raises(ValueError, match="has not been fitted"):
+        export(both, path)
+    both.fit(panel())
+    with pytest.raises(ValueError, match=r"name must be one of .*'first', 'second'"):
+        export(both, path)
+    with pytest.raises(ValueError, match="fit with MQLoss"):
+        export(both, path, name="second")
+    with pytest.raises(ValueError, match="path must end in"):
+        export(both, tmp_path / "model.bin", name="first")
+    with pytest.raises(TypeError, match="the NeuralForecast object that fitted"):
+        export(KOSS(H, INPUT_SIZE), path)
+    assert not path.exists()

@@ -1,0 +1,53 @@
+"""What the made-up data of both hosts' tests has in common."""
+
+import numpy as np
+
+H, INPUT_SIZE, PERIOD = 6, 36, 12
+NOISE_FLOOR = 0.1 * np.sqrt(2 / np.pi)  # the MAE of a perfect forecast under noise of 0.1
+SHIFTS, SCALES = np.array([[1000.0], [0.0], [-5e4]]), np.array([[1.0], [1e-3], [300.0]])
+
+
+def season(steps, phase=0):
+    return np.sin(2 * np.pi * (np.arange(steps) + phase) / PERIOD)
+
+
+def mixed_scales(steps=6000):
+    """(series, time), with noise of one unit of each series' scale."""
+    return SHIFTS + SCALES * (3 * season(steps) + np.random.default_rng(0).normal(size=(3, steps)))
+
+
+def unusual_settings(cls):
+    """A value other than the default for each argument that both hosts' classes have."""
+    shared = {
+        "hidden_size": 6,
+        "state_size": 3,
+        "n_layers": 2,
+        "head_size": 7,
+        "patch_length": 4,
+        "dropout": 0.25,
+        "backend": "numba",
+        "learning_rate": 0.004,
+        "weight_decay": 0.3,
+        "max_steps": 6,
+    }
+    if cls.config_class.multivariate:
+        return shared | {
+            "lags": [2, 12],
+            "rank": 3,
+            "mixing_dropout": 0.2,
+            "fusion": "concat",
+            "variable_branch": False,
+            "instance_norm": False,
+            "differencing": True,
+            "gradient_checkpointing": True,
+        }
+    return shared | {
+        "omega_cutoff": 0.7,
+        "derivative": "wavelet",
+        "segment_length": 3,
+        "gain_hidden_size": 5,
+        "gain_warmup_steps": 2,
+        "gain_l2": 0.001,
+        "gain_bounds": ["x", 0.9],
+        "dt_column": "dt",
+    }

@@ -1,0 +1,111 @@
+"""The spaces and the plan of a search, which need no cluster."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ray.tune.search.optuna import OptunaSearch
+
+from benchmarks.measure import peak_megabytes
+from koss_plugins import KOSS, TimePro
+from koss_plugins.networks import Shapes, Window
+from koss_plugins.tuning import search_space
+from koss_plugins.tuning.fingerprint import fingerprint
+from koss_plugins.tuning.search import shares
+from koss_plugins.tuning.spaces import defaults, stages
+from koss_plugins.tuning.staging import StagedSampler, share_out
+from tests.darts.helpers import waves
+
+EVERY_STAGE = {KOSS: ["segment_length", "gain_l2", "lookback"], TimePro: ["lookback"]}
+
+
+def test_each_host_gets_its_own_names_in_the_documented_order():
+    assert stages(KOSS, search_space("KOSS")) == [
+        ("omega_cutoff",),
+        ("gain_hidden_size",),
+        ("learning_rate", "windows_batch_size"),
+    ]
+    space = search_space("TimeProModel", 48, n_series=60, optional=["lookback"])
+    assert list(space) == ["lags", "state_size", "rank", "learning_rate", "batch_size", "input_chunk_length"]
+    assert "rank" not in search_space(TimePro, 48, n_series=7)
+    with pytest.raises(ValueError, match="an optional stage must be one of"):
+        search_space(TimePro, 48, optional=["gain_l2"])
+
+
+def test_lag_candidates_hold_a_planted_delay():
+    random, y = np.random.default_rng(0), np.zeros(3000)
+    for t in range(23, 3000):
+        y[t] = 0.8 * y[t - 23] + random.normal()
+    y[::10] = np.nan
+    candidates = search_space(TimePro, 48, history=[y, y[:20]])["lags"].categories
+    assert [lags[0] for lags in candidates[2:5]] == [23, 23, 23]
+
+
+@pytest.mark.parametrize("cls", [KOSS, TimePro])
+@pytest.mark.parametrize(("input_size", "length", "series"), [(2, 9, 1), (48, 400, 51)])
+def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
+    series = series if cls.MULTIVARIATE else 1
+    history = np.random.default_rng(0).normal(size=(series, length))
+    space = search_space(cls, input_size, n_series=series, history=history, optional=EVERY_STAGE[cls])
+    ends = {
+        name: sampler.categories if name == "lags" else [sampler.categories[i] for i in (0, -1)]
+        if hasattr(sampler, "categories")
+        else [sampler.lower, sampler.upper]
+        for name, sampler in space.items()
+    }
+    del ends["learning_rate"]
+    most_windows = max(ends.pop("windows_batch_size"))
+
+    def step(corner, windows):
+        size = corner.pop("input_size")
+        network = cls.config_class(**corner).build(Shapes(size, 2, series=series))
+        values = torch.randn(windows, series, size)
+        forecast = network(Window(values, values < 9))
+        (forecast.location.sum() + forecast.penalty).backward()
+        assert all(p.grad is None or p.grad.isfinite().all() for p in network.parameters())
+
+    for corner in itertools.product(*ends.values()):
+        step(dict(zip(ends, corner, strict=True)), 1)
+    largest = {name: values[-2 if name == "lags" else -1] for name, values in ends.items()}
+    assert peak_megabytes(lambda: step(largest.copy(), most_windows)) < 250
+
+
+@settings(max_examples=30, derandomize=True, deadline=None)
+@given(st.integers(1, 60), st.sampled_from([KOSS, TimePro]))
+def test_a_plan_starts_at_the_defaults_and_repeats_nothing(num_samples, cls):
+    distributions = OptunaSearch.convert_search_space(search_space(cls, 48, n_series=60))
+    usual = defaults(cls, 60)
+    sampler = StagedSampler(distributions, stages(cls, distributions), usual, num_samples)
+    assert sampler.plan[0].items() <= usual.items()
+    assert len(sampler) == num_samples
+    assert len({tuple((sampler.baseline | point).values()) for point in sampler.plan}) == num_samples
+    assert sampler.stage_of == sorted(sampler.stage_of)
+
+
+def test_earlier_stages_get_more_trials_unless_they_run_out_of_values():
+    assert share_out(12, [np.inf] * 3) == [6, 4, 2]
+    assert share_out(2, [np.inf] * 3) == [1, 1, 0]
+    assert share_out(12, [2, np.inf, 1]) == [2, 9, 1]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "expected"),
+    [
+        ([{"CPU": 2}], {"cpu": 1, "gpu": 0}),
+        ([{"CPU": 64}], {"cpu": 4, "gpu": 0}),
+        ([{}, {"CPU": 2}, {"CPU": 32}], {"cpu": 2, "gpu": 0}),
+        ([{"CPU": 16, "GPU": 1}], {"cpu": 2, "gpu": 0.25}),
+        ([{"CPU": 16, "GPU": 4}] * 2, {"cpu": 4, "gpu": 1}),
+    ],
+)
+def test_six_trials_share_a_cluster(nodes, expected):
+    assert shares(nodes, 6) == expected
+
+
+def test_only_the_same_data_and_space_resume_a_search():
+    same = [fingerprint([waves(), search_space(KOSS)]) for _ in range(2)]
+    others = [waves(seed=1), search_space(KOSS)], [waves(), search_space(KOSS, optional="gain_l2")]
+    assert len({*same, *map(fingerprint, others)}) == 3

@@ -1,0 +1,51 @@
+"""A search whose trials cost next to nothing: `python -m tests.tuning.toy FOLDER`."""
+
+import json
+import math
+import sys
+import time
+from pathlib import Path
+
+import ray
+import torch
+from ray import tune
+from ray.tune.search.optuna import OptunaSearch
+
+from koss_plugins.networks.recipe import DivergenceError
+from koss_plugins.tuning.search import Options, run_search
+from koss_plugins.tuning.staging import StagedSampler
+
+SPACE = {"first": tune.uniform(0, 1), "second": tune.choice(["plain", "best", "nan", "diverge"])}
+
+
+def objective(config, folder, reporter):
+    started = time.time()
+    time.sleep(0.5)
+    note = {"node": ray.get_runtime_context().get_node_id(), "threads": torch.get_num_threads()}
+    with Path(folder, "trials.jsonl").open("a") as file:
+        print(json.dumps(config | note | {"from": started, "to": time.time()}), file=file)
+    if config["second"] == "diverge":
+        raise DivergenceError("lower learning_rate")
+    return config["first"] + {"plain": 1, "best": 0, "nan": math.nan}[config["second"]]
+
+
+def sampler(num_samples, second="plain"):
+    distributions = OptunaSearch.convert_search_space(SPACE)
+    baseline = {"first": 0.9, "second": second}
+    return StagedSampler(distributions, [("first",), ("second",)], baseline, num_samples)
+
+
+def search(folder, plan, trial=objective):
+    options = Options(tune.RunConfig("toy", str(folder), verbose=0))
+    return run_search(trial, str(folder), "loss", SPACE, plan, len(plan), options)
+
+
+def trials(folder):
+    path = Path(folder, "trials.jsonl")
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+if __name__ == "__main__":
+    from tests.tuning import toy
+
+    toy.search(sys.argv[1], toy.sampler(13))

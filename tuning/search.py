@@ -1,0 +1,164 @@
+"""Running a search on Ray Tune: resources, early stopping, resuming and failures."""
+
+import copy
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+from unittest.mock import patch
+
+import pytorch_lightning as pl
+import ray
+import torch
+from ray import tune
+from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search.optuna import OptunaSearch
+
+from koss_plugins.networks.recipe import DivergenceError
+from koss_plugins.tuning.fingerprint import fingerprint
+from koss_plugins.tuning.staging import StagedSampler
+
+Objective: TypeAlias = Callable[[dict[str, Any], Any, "Reporter"], float]
+"""Takes a configuration, the data and a callback for the trainer, and gives the final loss."""
+
+CHECKS = 5  # validations in a trial
+_MOST_THREADS = 4  # networks this small gain little from more
+_LEAST_GPU_SHARE = 0.25
+
+
+class Reporter(pl.Callback):
+    """Tells Ray each validation loss. ASHA stops only a trial that also tells its progress."""
+
+    def __init__(self, metric: str, stoppable: bool) -> None:
+        self.metric, self.stoppable = metric, stoppable
+        self.losses: list[float] = []
+
+    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
+        if trainer.sanity_checking:
+            return
+        self.losses.append(float(trainer.callback_metrics[self.metric]))
+        percent = 100 * trainer.global_step // max(1, int(trainer.estimated_stepping_batches))
+        if percent < 100:
+            progress = {"percent": percent} if self.stoppable else {}
+            tune.report({"loss": self.losses[-1], "final_loss": math.inf} | progress)
+
+
+def _trial(
+    config: dict[str, Any], objective: Objective, data: Any, metric: str, baseline: dict[str, Any]
+) -> None:
+    torch.set_num_threads(max(1, int(tune.get_context().get_trial_resources().head_cpus)))
+    # The baseline always runs to its end, so that the winner has beaten it there.
+    reporter = Reporter(metric, stoppable=not baseline.items() <= config.items())
+    try:
+        loss, failure = objective(config, data, reporter), ""
+    except DivergenceError as error:  # raised, it would cost a new worker
+        loss, failure = math.inf, str(error)
+    if not (failure or math.isfinite(loss)):
+        loss, failure = math.inf, f"the validation loss is {loss}"
+    tune.report({"loss": loss, "final_loss": loss, "failure": failure})
+
+
+class StagedSearch(OptunaSearch):
+    """Holds a stage back until the one before it has ended."""
+
+    def __init__(self, sampler: StagedSampler) -> None:
+        super().__init__(sampler=sampler)
+
+    def suggest(self, trial_id: str) -> dict[str, Any] | None:
+        return None if self._sampler.must_wait(self._ot_study) else super().suggest(trial_id)
+
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        """Only a trial's end counts."""
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        super().on_trial_complete(trial_id, result and {"loss": result["final_loss"]}, error)
+
+
+@dataclass
+class Options:
+    """Where and how trials run. What is None is chosen to suit the cluster."""
+
+    run_config: Any = None
+    scheduler: Any = None
+    cpus: float | None = None
+    gpus: float | None = None
+    time_budget: float | None = None
+
+
+def shares(nodes: list[dict[str, float]], at_once: int) -> dict[str, float]:
+    """CPUs and GPUs for each trial, so that `at_once` of them fill the given nodes."""
+    cpus, gpus = ([node.get(kind, 0) for node in nodes] for kind in ("CPU", "GPU"))
+    gpu = 0.0
+    if sum(gpus):
+        gpu = max(_LEAST_GPU_SHARE, 1 / math.ceil(at_once / sum(gpus)))
+    smallest = min((count for count in cpus if count), default=1)
+    return {"cpu": max(1, min(_MOST_THREADS, smallest, sum(cpus) // at_once)), "gpu": gpu}
+
+
+def _resources(options: Options, at_once: int) -> dict[str, float]:
+    if not ray.is_initialized():
+        ray.init()  # joins the cluster at RAY_ADDRESS, if that is set
+    chosen = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], at_once)
+    asked = {"cpu": options.cpus, "gpu": options.gpus}
+    return chosen | {kind: amount for kind, amount in asked.items() if amount is not None}
+
+
+def _raise_if_none_finished(results: tune.ResultGrid) -> None:
+    if any(math.isfinite((result.metrics or {}).get("final_loss", math.inf)) for result in results):
+        return
+    causes = (result.error or (result.metrics or {}).get("failure") for result in results)
+    cause = next(filter(None, causes), "the time budget ran out first")
+    raise RuntimeError(f"none of the {len(results)} trials finished; the first cause: {cause}")
+
+
+def run_search(
+    objective: Objective,
+    data: Any,
+    metric: str,
+    space: dict[str, Any],
+    searcher: Any,
+    num_samples: int,
+    options: Options,
+) -> tune.ResultGrid:
+    """The results, whose best is the best of the trials that ran to their end.
+
+    `metric` is the name under which the host logs its validation loss. A `StagedSampler` as
+    `searcher` brings ASHA with it; any other is one of Ray's.
+    """
+    baseline, at_once, scheduler, plan = {}, num_samples, copy.deepcopy(options.scheduler), None
+    if isinstance(searcher, StagedSampler):
+        baseline, num_samples, plan = searcher.baseline, len(searcher), searcher.plan
+        at_once = 1 + searcher.stage_of.count(1)
+        asha = {"grace_period": 100 // CHECKS, "max_t": 100, "reduction_factor": 3}
+        scheduler, searcher = scheduler or ASHAScheduler("percent", **asha), StagedSearch(searcher)
+
+    resources = _resources(options, at_once)
+    stored = {"objective": objective, "data": data, "metric": metric, "baseline": baseline}
+    trainable = tune.with_resources(tune.with_parameters(_trial, **stored), resources)
+    run_config = copy.copy(options.run_config)
+    if run_config.name:  # other data or another space must not resume it
+        run_config.name += f"-{fingerprint([data, space, num_samples, plan])}"
+    path = f"{run_config.storage_path}/{run_config.name}"
+    if run_config.name and tune.Tuner.can_restore(path, run_config.storage_filesystem):
+        tuner = tune.Tuner.restore(
+            path, trainable, param_space=space, storage_filesystem=run_config.storage_filesystem
+        )
+    else:
+        settings = tune.TuneConfig(
+            metric="loss",
+            mode="min",
+            search_alg=searcher,
+            scheduler=scheduler,
+            num_samples=num_samples,
+            time_budget_s=options.time_budget,
+            reuse_actors=True,  # a new worker spends longer importing than training
+            trial_dirname_creator=lambda trial: trial.trial_id,  # Windows limits a path's length
+        )
+        tuner = tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run_config)
+    # Left alone, Ray saves a search's state so seldom that a kill would lose finished trials.
+    with patch.dict(os.environ, {"TUNE_GLOBAL_CHECKPOINT_S": "0"} if run_config.name else {}):
+        results = tuner.fit()
+    _raise_if_none_finished(results)
+    results._experiment_analysis.default_metric = "final_loss"
+    return results
