@@ -95,6 +95,7 @@ class Fitted:
     """What a host knows about a fitted model."""
 
     train_losses: list[float]
+    lookback_argument: str
     held_out: int = 0
     """How many of the last steps of `histories` the model is known not to have trained on."""
 

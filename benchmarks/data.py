@@ -42,13 +42,14 @@ STANDARD = list(TASKS)[:8]
 
 
 def parse_task(text: str) -> Task:
-    """`ETTh1`, or `ETTh1:96:720` for another lookback and horizon, at stride 1."""
+    """`ETTh1`, or `ETTh1:96:720` for another lookback and horizon, then a stride if not 1."""
     name, *sizes = text.split(":")
-    if name not in TASKS or len(sizes) not in (0, 2):
+    if name not in TASKS or len(sizes) not in (0, 2, 3):
         raise ValueError(f"a task is NAME or NAME:LOOKBACK:HORIZON, with a name of {list(TASKS)}")
     if not sizes:
         return TASKS[name]
-    return replace(TASKS[name], input_size=int(sizes[0]), horizon=int(sizes[1]), stride=1)
+    input_size, horizon, stride = map(int, (*sizes, 1)[:3])
+    return replace(TASKS[name], input_size=input_size, horizon=horizon, stride=stride)
 
 
 @dataclass(frozen=True)

@@ -61,9 +61,10 @@ def as_cuda_graph(step: Step) -> Step:
     return graph.replay
 
 
-def peak_megabytes(step: Step) -> float:
+def peak_megabytes(step: Step, warm_up: bool = True) -> float:
     """The most memory that a step holds beyond what was there before. On a CPU it needs Linux."""
-    step()
+    if warm_up:
+        step()
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.reset_peak_memory_stats()

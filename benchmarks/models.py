@@ -9,6 +9,7 @@ from neuralforecast import models as peers
 
 import koss_plugins
 from benchmarks.data import Dataset, Task
+from benchmarks.variants import VARIANTS
 from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
@@ -52,4 +53,8 @@ def build(name: str, task: Task, dataset: Dataset, seed: int, **overrides: Any) 
         settings["n_series"] = series
     if model.EXOGENOUS_FUTR:
         settings["futr_exog_list"] = list(dataset.covariates)
-    return model(**settings | overrides, random_seed=seed, alias="forecast")
+    variant = overrides.pop("variant", None)
+    built = model(**settings | overrides, random_seed=seed, alias="forecast")
+    if variant:
+        VARIANTS[variant](built.network)
+    return built

@@ -144,7 +144,8 @@ class DartsAdapter(MixedCovariatesTorchModel):
             module.names = names
             width = 2 + shapes.past_features + shapes.future_features
             most = calibration_windows((shapes.input_size + shapes.horizon) * width, shapes.series)
-            module.calibrate(calibration_batch(train_dataset, most))
+            available = len(train_dataset) * getattr(train_dataset, "stride", 1) * shapes.series
+            module.calibrate(calibration_batch(train_dataset, most), available)
 
         separate = by_steps and self._components_are_separable(module)
         batch_size = stock.batch_size

@@ -21,7 +21,7 @@ from koss_plugins.adapters.darts.likelihoods import (
 )
 from koss_plugins.adapters.limits import check_finite
 from koss_plugins.networks import Forecast, NetworkConfig, Shapes, Window
-from koss_plugins.networks.recipe import can_fuse, check_progress, objective
+from koss_plugins.networks.recipe import can_fuse, check_outcome, check_progress, objective
 
 
 def _allow_monte_carlo(module: nn.Module) -> None:
@@ -103,9 +103,9 @@ class DartsModule(PLForecastingModule):
         past = None if past is None else past.mT[:, None]
         return self.window_of(x.past_target.mT, past, future, x.static_covariates)
 
-    def calibrate(self, batch: Any) -> None:
+    def calibrate(self, batch: Any, available: int) -> None:
         target = self._with_skipped_steps(batch.future_target.mT)
-        self.network.calibrate(self.to_window(batch), target, ~target.isnan())
+        self.network.calibrate(self.to_window(batch), target, ~target.isnan(), available)
 
     def prediction(self, forecast: Forecast) -> Tensor:
         prediction = to_prediction(forecast, self.likelihood)
@@ -147,6 +147,13 @@ class DartsModule(PLForecastingModule):
             self.train_losses.append(loss.item())
         self.log(f"{stage.value}_loss", loss, batch_size=share, prog_bar=True, sync_dist=True)
         return objective(loss, forecast.penalty, has_units(self.likelihood))
+
+    def on_train_start(self) -> None:
+        self.train_losses = []
+
+    def on_train_end(self) -> None:
+        if self.stops_on_divergence and self.trainer.datamodule.shuffle:
+            check_outcome(self.train_losses, has_units(self.likelihood))
 
     def _loss_where(
         self, known: Tensor, prediction: Tensor, target: Tensor, weight: Any, criterion: Any

@@ -46,6 +46,7 @@ class HostFitted(Fitted):
         if model.model is None:
             raise ValueError("the model has not been fitted")
         self.model, self.train_losses = model, model.model.train_losses
+        self.lookback_argument = model.lookback_argument
 
     def standalone(self, series: list[Any] | None = None) -> Standalone:
         return _Standalone(self.model.model.for_export())

@@ -10,10 +10,10 @@ from torch import Tensor
 from koss_plugins.adapters.neuralforecast.arguments import sort_arguments
 from koss_plugins.adapters.neuralforecast.caller import is_scoring_conformity, with_unscaled_controls
 from koss_plugins.adapters.neuralforecast.data_checks import check_targets, check_histories, check_values
-from koss_plugins.adapters.neuralforecast.outputs import count_extras
+from koss_plugins.adapters.neuralforecast.outputs import count_extras, has_units
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
-from koss_plugins.networks.recipe import can_fuse
+from koss_plugins.networks.recipe import can_fuse, check_outcome
 
 
 class NeuralForecastAdapter(BatchTranslator):
@@ -100,4 +100,7 @@ class NeuralForecastAdapter(BatchTranslator):
     def on_train_end(self) -> None:
         if self._best is not None:
             self.load_state_dict(self._best[1])
+        elif self.global_step:
+            losses = [loss for _, loss in self.train_trajectories[-self.global_step :]]
+            check_outcome(losses, has_units(self.loss))
         self._best = None

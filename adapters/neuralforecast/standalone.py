@@ -87,7 +87,7 @@ class _Standalone(Standalone):
 
         static = None
         if inputs.static is not None:
-            named = zip(layout.static, inputs.static.flatten(0, 1).split(1, dim=1), strict=True)
+            named = zip(layout.static, inputs.static.flatten(0, 1)[..., None].unbind(1), strict=True)
             own = self.static_scalers
             static = torch.cat([own[k].transform(x) if k in own else x for k, x in named], dim=1)
         windows = {
@@ -134,6 +134,7 @@ class HostFitted(Fitted):
             raise ValueError(f"name must be one of our models in the forecaster: {list(ours)}")
         self.forecaster, self.model = forecaster, ours[name or next(iter(ours))]
         self.train_losses = [loss for _, loss in self.model.train_trajectories]
+        self.lookback_argument = self.model.lookback_argument
 
     def _outputs(self) -> list[str]:
         loss = self.model.loss

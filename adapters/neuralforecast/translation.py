@@ -142,8 +142,8 @@ class BatchTranslator(LazyWindows, BaseModel):
             self._series_zoom = self._zoom = self._penalty = None
 
     @torch.no_grad()
-    def _training_sample(self, dataset: Any) -> tuple[Window, Tensor, Tensor]:
-        """Training windows in random order, their futures, and where those were observed."""
+    def _training_sample(self, dataset: Any) -> tuple[Window, Tensor, Tensor, float]:
+        """The arguments of `Network.calibrate`."""
         width = len(dataset.temporal_cols)
         series = max(self.batch_size, SAMPLE_POINTS // (width * dataset.max_size))
         batch = next(iter(TimeSeriesLoader(dataset, batch_size=series, shuffle=True)))
@@ -153,4 +153,5 @@ class BatchTranslator(LazyWindows, BaseModel):
         drawn = torch.randperm(len(usable))[:most]
         windows = self._sample_windows(every, static, static_cols, columns, drawn, usable)
         sample = self.network_batch(windows, batch["y_idx"])
-        return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0
+        available = len(usable) * self.n_series * self.step_size * len(dataset) / len(batch["temporal"])
+        return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0, available

@@ -66,7 +66,9 @@ def _median_by_sorting(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tens
 
 def _write_onnx(module: _Exported, path: Path, layout: str) -> None:
     require("onnxscript", "export")
-    program = module.program().run_decompositions({torch.ops.aten.nanmedian.dim: _median_by_sorting})
+    program, median = module.program(), torch.ops.aten.nanmedian.dim
+    if any(node.target is median for node in program.graph.nodes):
+        program = program.run_decompositions({median: _median_by_sorting})
     exported: Any = torch.onnx.export(
         program, input_names=module.names, output_names=["forecast"], verbose=False
     )

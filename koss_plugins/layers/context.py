@@ -9,6 +9,12 @@ from koss_plugins.layers.normalisation import Standardised
 _WIDEST_LOG_RATIO = 4.0
 
 
+def loudness(history: Standardised, typical_scale: Float[Tensor, ""]) -> Float[Tensor, "*batch 1"]:
+    """The logarithm of a window's scale, against the usual one in training."""
+    ratio = (history.scale / typical_scale).log().to(history.values.dtype)
+    return ratio.clamp(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO)
+
+
 class WindowContext(nn.Module):
     """Adds the window's shape and its scale to each token, then a feed-forward layer.
 
@@ -30,7 +36,6 @@ class WindowContext(nn.Module):
         history: Standardised,
         typical_scale: Float[Tensor, ""],
     ) -> Float[Tensor, "*batch count size"]:
-        loudness = (history.scale / typical_scale).log().to(self.scale.dtype)
-        loudness = loudness.clamp(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO)
-        tokens = tokens + (self.shape(history.values) + loudness * self.scale)[..., None, :]
+        scale = loudness(history, typical_scale) * self.scale
+        tokens = tokens + (self.shape(history.values) + scale)[..., None, :]
         return tokens + self.feed_forward(tokens)

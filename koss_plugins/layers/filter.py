@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.periods import SavedLags, autocorrelation, find_periods
+from koss_plugins.layers.periods import SavedLags, find_periods
 from koss_plugins.ops import Backend, FilterDynamics, Filtered, GainNetwork, observation_filter
 
 MOST_PERIODS = 4
@@ -48,12 +48,10 @@ class ObservationFilter(nn.Module):
         self.rates = nn.Parameter(torch.tensor(_INITIAL_RATES).logit() / _PACE)
         self.mix = nn.Parameter(torch.zeros(MOST_PERIODS))
 
-    def calibrate(
-        self, x: Float[Tensor, "*batch span"], mask: Bool[Tensor, "*batch span"], input_size: int
-    ) -> None:
+    def calibrate(self, correlation: Float[Tensor, " span"], input_size: int) -> None:
         """Pick the periods. One near the window's length would rarely have a value to read."""
         longest = input_size * 3 // 4
-        self.periods.values = find_periods(autocorrelation(x, mask), longest, MOST_PERIODS)
+        self.periods.values = find_periods(correlation, longest, MOST_PERIODS)
 
     def network(self) -> GainNetwork:
         return GainNetwork(self.w1 * _PACE, self.b1 * _PACE, self.w2 * _PACE, self.b2 * _PACE)
@@ -107,7 +105,8 @@ class ObservationFilter(nn.Module):
             None if upper is None else both_ways(upper),
         )
         # Each pass counts in inverse proportion to its posterior variance.
-        forward, backward = passes.values.chunk(2)
-        doubt, backward_doubt = ((1 - passes.gain) * passes.spread.square() + 1e-4).chunk(2)
+        doubts = (1 - passes.gain) * passes.spread.square() + 1e-4
+        forward, backward = passes.values.unflatten(0, (2, -1))
+        doubt, backward_doubt = doubts.unflatten(0, (2, -1))
         weight = doubt / (doubt + backward_doubt.flip(1))
         return Smoothed(forward.lerp(backward.flip(1), weight), passes.innovation.abs().mean())

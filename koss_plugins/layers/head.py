@@ -1,19 +1,39 @@
 """The direct multi-step head, which also undoes the normalisation."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu
 
 from koss_plugins._shapes import Bool, Float
+from koss_plugins.layers.context import loudness
 from koss_plugins.layers.lags import LagEcho
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.layers.shortcut import LinearShortcut
 
 # Extra outputs have no closed-form start, and must reach a few units of error in a short fit.
 _EXTRAS_PACE = 4.0
+_STRETCH_PACE = 0.3
+_RECENT_STEPS = 24
+
+
+class Outputs(NamedTuple):
+    location: Float[Tensor, "*batch horizon"]
+    unit: Float[Tensor, "*batch horizon"]
+    extras: Float[Tensor, "*batch horizon extras"]
+    departure: Float[Tensor, ""]
+    """The size of the correction. As a penalty, it keeps the forecast near the shortcut's where
+    the data gives little reason to leave it."""
 
 
 class Head(nn.Module):
-    """Adds a learned correction to the linear shortcut, and gives `extras` more outputs a step."""
+    """Adds a learned correction to the linear shortcut, and gives `extras` more outputs a step.
+
+    Besides the tokens it sees the latest steps one by one, and the window's scale. The correction
+    has a free part, a part that stretches the shortcut's forecast, and an echo of the lags.
+    """
 
     typical_error: Tensor
     typical_scale: Tensor
@@ -30,14 +50,19 @@ class Head(nn.Module):
     ) -> None:
         super().__init__()
         self.shortcut = LinearShortcut(input_size, horizon)
-        self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(features, width), nn.GELU())
+        self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(features, width))
+        self.recent = nn.Linear(min(_RECENT_STEPS, input_size), width, bias=False)
+        self.scale = nn.Parameter(torch.empty(width).uniform_(-0.6, 0.6))
+        self.deeper = nn.Linear(width, width)
         self.output = nn.Linear(width, (1 + extras) * horizon)
+        self.stretch = nn.Linear(width, horizon)
         self.echo = LagEcho(width, lags) if lags else None
         self.register_buffer("typical_error", torch.ones(horizon))
         self.register_buffer("typical_scale", torch.ones(()))
         with torch.no_grad():
-            self.output.bias.zero_()
-            self.output.weight[:horizon] = 0  # the forecast starts as the shortcut's
+            # The forecast starts as the shortcut's.
+            for start in (self.output.bias, self.output.weight[:horizon], *self.stretch.parameters()):
+                start.zero_()
             self.output.weight[horizon:] *= 0.02  # not 0, or a mixture's parts would stay equal
 
     def calibrate(
@@ -57,30 +82,26 @@ class Head(nn.Module):
         self,
         history: Standardised,
         features: Float[Tensor, "*batch features"],
-        lags: Tensor | None = None,
-    ) -> tuple[
-        Float[Tensor, "*batch horizon"],
-        Float[Tensor, "*batch horizon"],
-        Float[Tensor, "*batch horizon extras"],
-        Float[Tensor, ""],
-    ]:
-        """The location, the unit of error, the extra outputs, and the size of the correction.
-
-        As a penalty, the last keeps the forecast near the shortcut's where the data gives little
-        reason to leave it.
-        """
+        lags: Tensor,
+        refine: Callable[[Tensor], Tensor] | None = None,
+    ) -> Outputs:
+        """`refine` has the last word on the standardised forecast."""
         linear = self.shortcut(history.values)
-        hidden = self.hidden(features)
+        hidden = self.hidden(features) + self.recent(history.values[..., -_RECENT_STEPS:])
+        hidden = gelu(hidden + loudness(history, self.typical_scale) * self.scale)
+        hidden = hidden + gelu(self.deeper(hidden))
         outputs = self.output(hidden).to(linear.dtype)
         outputs = outputs.unflatten(-1, (-1, linear.shape[-1]))
         correction, extras = outputs[..., 0, :], _EXTRAS_PACE * outputs[..., 1:, :].mT
+        correction = correction + _STRETCH_PACE * self.stretch(hidden) * linear.detach()
         if self.echo is not None:
             correction = correction + self.echo(hidden, history.values, linear.detach(), lags)
-        location = history.shift + history.scale * (linear + correction)
+        forecast = linear + correction if refine is None else refine(linear + correction)
 
         # A flat window has no scale of its own, yet its future is still uncertain.
         level = torch.where(history.shift == 0, torch.inf, history.shift.abs())
         scale = torch.where(history.is_flat, level.minimum(self.typical_scale), history.scale)
         # The logarithm lets a large, real effect through.
         departure = (correction / self.typical_error).square().log1p().mean()
-        return location, scale * self.typical_error, extras, departure
+        location = history.shift + history.scale * forecast
+        return Outputs(location, scale * self.typical_error, extras, departure)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float, Int
 from koss_plugins.layers.patches import Patches
-from koss_plugins.layers.periods import autocorrelation
 
 Lags: TypeAlias = int | Sequence[int] | Literal["auto"]
 
@@ -60,9 +59,9 @@ class LagWindows(nn.Module):
         self.automatic = isinstance(lags, str)
         self.register_buffer("lags", initial_lags(lags, input_size))
 
-    def calibrate(self, x: Float[Tensor, "*batch span"], mask: Bool[Tensor, "*batch span"]) -> None:
+    def calibrate(self, correlation: Float[Tensor, " span"]) -> None:
         if self.automatic:
-            ranked = strongest_lags(autocorrelation(x, mask), longest_automatic(self.input_size))
+            ranked = strongest_lags(correlation, longest_automatic(self.input_size))
             self.lags.copy_(ranked[: len(self.lags)])
 
     def forward(
@@ -99,6 +98,6 @@ class LagEcho(nn.Module):
         steps = torch.arange(history.shape[-1], span.shape[-1], device=span.device)
         pull = _ECHO_PACE * self.pull(features)
         echoes = span.index_select(-1, (steps - lags[:, None]).flatten())
-        echoes = echoes.unflatten(-1, (len(lags), len(steps)))
+        echoes = echoes.unflatten(-1, (lags.shape[0], steps.shape[0]))
         towards = (pull[..., None, :] @ echoes)[..., 0, :]
         return towards - pull.sum(-1, keepdim=True) * first_forecast

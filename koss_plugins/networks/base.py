@@ -11,15 +11,22 @@ from torch.nn.functional import pad
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.covariates import CovariateScaler
 from koss_plugins.layers.derivative import Derivative
+from koss_plugins.layers.gaps import GapFiller
 from koss_plugins.layers.head import Head
+from koss_plugins.layers.lags import Lags, LagWindows
 from koss_plugins.layers.patches import PatchEmbedding, Patches
+from koss_plugins.networks.migration import FORMAT_VERSION, migrate
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
 from koss_plugins.ops import Backend
 
-FORMAT_VERSION = 1
 LONGEST_WINDOW = 2**17
+# With this many horizons of training data a network has its usual restraint. It falls with the
+# square of their number.
+_FEW_HORIZONS = 600
+_LEAST_RESTRAINT, _MOST_RESTRAINT = 0.02, 0.8
+_MOST_RESTRAINT_OF_COVARIATES = 0.25  # the shortcut can't use them, so the correction has to
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,15 +117,19 @@ class Tokeniser(nn.Module):
 class Network(nn.Module):
     """Maps a `Window` to a `Forecast`. Call `calibrate` once before training."""
 
+    usual_restraint: ClassVar[float]
     calibrated: Tensor
+    restraint: Tensor
+    """The weight of the penalty on leaving the linear shortcut."""
 
-    def __init__(self, config: NetworkConfig, shapes: Shapes, lags: int = 0) -> None:
-        """`lags` is how many lags the head echoes."""
+    def __init__(self, config: NetworkConfig, shapes: Shapes, lags: Lags, echo: bool = True) -> None:
         super().__init__()
         check_integer("input_size", shapes.input_size, 1, LONGEST_WINDOW)
         check_integer("the horizon", shapes.horizon, 1, LONGEST_WINDOW)
         self.config, self.shapes = config, shapes
         self.tokeniser = Tokeniser(config, shapes)
+        self.gaps = GapFiller(shapes.input_size)
+        self.lag_windows = LagWindows(lags, self.tokeniser.patches, shapes.input_size)
         self.head = Head(
             shapes.input_size,
             shapes.horizon,
@@ -126,9 +137,10 @@ class Network(nn.Module):
             config.head_size,
             shapes.extras,
             config.dropout,
-            lags,
+            len(self.lag_windows.lags) * echo,
         )
         self.register_buffer("calibrated", torch.tensor(False))
+        self.register_buffer("restraint", torch.tensor(self.usual_restraint))
 
     def forward(self, window: Window) -> Forecast:
         raise NotImplementedError
@@ -143,8 +155,17 @@ class Network(nn.Module):
         window: Window,
         target: Float[Tensor, "batch series horizon"],
         observed: Bool[Tensor, "batch series horizon"],
+        available: float | None = None,
     ) -> None:
-        """Set what has a closed form, from training windows in random order and their futures."""
+        """Set what has a closed form, from training windows in random order and their futures.
+
+        `available` counts the single-series windows that they were drawn from, at a stride of 1.
+        """
+        horizons = (available or window.mask[..., 0].numel()) / self.shapes.horizon
+        restraint = min(self.usual_restraint * (_FEW_HORIZONS / horizons) ** 2, _MOST_RESTRAINT)
+        if any(x is not None for x in (window.past, window.future, window.static)):
+            restraint = min(restraint, _MOST_RESTRAINT_OF_COVARIATES)
+        self.restraint.fill_(max(restraint, _LEAST_RESTRAINT))
         self.tokeniser.calibrate(window)
         span, known = torch.cat([window.values, target], -1), torch.cat([window.mask, observed], -1)
         self._calibrate(window, span, known)
@@ -170,8 +191,8 @@ class Network(nn.Module):
         return torch.tensor(FORMAT_VERSION)
 
     def set_extra_state(self, state: Any) -> None:
-        if int(state) > FORMAT_VERSION:
-            raise ValueError(
-                f"this model was saved in format {int(state)}, and this release of koss_plugins "
-                f"reads up to format {FORMAT_VERSION}; upgrade the package"
-            )
+        """`migrate` has already read the format."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        migrate(state_dict, prefix, self.state_dict())
+        super()._load_from_state_dict(state_dict, prefix, *args)

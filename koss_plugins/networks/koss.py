@@ -3,22 +3,25 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, cast, get_args
 
 import torch
 from torch import Tensor, nn
 
 from koss_plugins.layers.derivative import Derivative, DerivativeKind
+from koss_plugins.layers.extrapolation import Extrapolation
 from koss_plugins.layers.filter import ObservationFilter
 from koss_plugins.layers.koss_block import KOSSBlock
 from koss_plugins.layers.normalisation import Standardised, standardise
+from koss_plugins.layers.periods import autocorrelation
 from koss_plugins.networks.base import Network, NetworkConfig
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
-_CORRECTION_WEIGHT = 0.25
 _SURPRISE_WEIGHT = 0.05
+_GAP_SHARE = 0.4  # of a filled value; the rest is the filter's
+_SPIKED_WINDOWS, _SPIKED_STEPS, _SPIKE_SIZES = 0.15, 0.02, (4, 12)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,12 +88,13 @@ class KOSSConfig(NetworkConfig):
 class KOSSNetwork(Network):
     """Forecasts each series on its own, with weights shared by all."""
 
+    usual_restraint = 0.6
     config: KOSSConfig
     steps_trained: Tensor
     typical_dt: Tensor
 
     def __init__(self, config: KOSSConfig, shapes: Shapes) -> None:
-        super().__init__(config, shapes)
+        super().__init__(config, shapes, lags="auto")
         count = self.tokeniser.patches.count
         self.filter = ObservationFilter(config.gain_hidden_size, config.backend)
         self.blocks = nn.ModuleList(
@@ -104,6 +108,7 @@ class KOSSNetwork(Network):
             )
             for _ in range(config.n_layers)
         )
+        self.extrapolation = None if config.dt_column is None else Extrapolation()
         self.register_buffer("steps_trained", torch.tensor(0))
         self.register_buffer("typical_dt", torch.ones(()))
 
@@ -112,9 +117,18 @@ class KOSSNetwork(Network):
             steps = window.dt[window.mask & (window.dt > 0)]
             self.typical_dt.fill_(steps.median() if len(steps) else 1.0)
         cutoff = self.shapes.input_size
-        self.filter.calibrate(span, known, cutoff)
+        correlation = autocorrelation(span, known)
+        self.filter.calibrate(correlation, cutoff)
+        self.lag_windows.calibrate(correlation)
+        self.gaps.calibrate(correlation, _GAP_SHARE)
         history, _ = self.filtered(window)
         self.head.calibrate(history, span[..., cutoff:], known[..., cutoff:])
+        if self.extrapolation is not None and window.dt is not None:
+            target = (span[..., cutoff:] - history.shift) / history.scale
+            target = torch.where(known[..., cutoff:] & ~history.is_flat, target, torch.nan)
+            by_rows = self.head.shortcut(history.values).flatten(0, 1)
+            timed = self._in_true_time(history, window)
+            self.extrapolation.calibrate(by_rows, target.flatten(0, 1), *timed)
 
     def _elapsed(self, window: Window) -> Tensor | None:
         """Time steps in units of the typical one, as (batch * series, input_size)."""
@@ -122,6 +136,15 @@ class KOSSNetwork(Network):
             return None
         known = window.mask & ~window.dt.isnan()
         return torch.where(known, window.dt / self.typical_dt, 1).flatten(0, 1)
+
+    def _in_true_time(self, history: Standardised, window: Window) -> tuple[Tensor, ...]:
+        """Values, mask, and the steps behind and ahead, for `Extrapolation`."""
+        x, dt = history.values.flatten(0, 1), cast(Tensor, self._elapsed(window))
+        ahead = x.new_ones(x.shape[0], self.shapes.horizon)
+        if window.dt_ahead is not None:
+            steps = window.dt_ahead.flatten(0, 1) / self.typical_dt
+            ahead = torch.where(steps.isnan(), 1, steps).to(x.dtype)
+        return x, window.mask.flatten(0, 1), dt.to(x.dtype), ahead
 
     def _gain_bound(self, window: Window, column: Tensor | None, side: int) -> Tensor | None:
         bound = self.config.gain_bounds[side]
@@ -141,6 +164,7 @@ class KOSSNetwork(Network):
         raw = standardise(window.values, window.mask).narrowed(self.typical_dt)
         x, mask = raw.values.flatten(0, 1), window.mask.flatten(0, 1)
         smoothed, surprise = self.filter(x, mask, *self.filter_controls(window))
+        smoothed = self.gaps(smoothed.to(x.dtype), mask)
         # The first normalisation still had the spikes in it.
         return raw.replace(smoothed.view_as(window.values)), surprise
 
@@ -151,9 +175,22 @@ class KOSSNetwork(Network):
         blocks = learned * sum(map(size, self.blocks))
         return self.config.gain_l2 * (size(self.filter.network()) + blocks)
 
+    def _with_spikes(self, window: Window) -> Window:
+        """Spoil a few windows, so that the gain learns to refuse a spike even from clean data."""
+        lower, upper = self.config.gain_bounds
+        count = int(_SPIKED_WINDOWS * len(window.values))
+        if not count or lower == upper or (not isinstance(lower, str) and lower > 0.5):
+            return window
+        x, rest = window.values[:count], window.values[count:]
+        sizes = torch.empty_like(x).uniform_(*_SPIKE_SIZES) * standardise(x, window.mask[:count]).scale
+        draw = torch.rand_like(x) / _SPIKED_STEPS
+        spikes = sizes * (draw < 1) * (draw - 0.5).sign()
+        return window._replace(values=torch.cat([x + spikes.detach(), rest]))
+
     def forward(self, window: Window) -> Forecast:
         if self.training:
             self.steps_trained += 1
+            window = self._with_spikes(window)
         learned = self.steps_trained > self.config.gain_warmup_steps
 
         dt = self._elapsed(window)
@@ -164,8 +201,16 @@ class KOSSNetwork(Network):
             tokens = block(tokens, learned, patch_dt)
 
         features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
-        location, unit, extras, correction = self.head(history, features)
-        penalty = _CORRECTION_WEIGHT * correction + _SURPRISE_WEIGHT * surprise
+
+        def in_true_time(by_rows: Tensor) -> Tensor:
+            if self.extrapolation is None or dt is None:
+                return by_rows
+            timed = self._in_true_time(history, window)
+            return self.extrapolation(by_rows.flatten(0, 1), *timed).view_as(by_rows)
+
+        lags = self.lag_windows.lags
+        location, unit, extras, departure = self.head(history, features, lags, in_true_time)
+        penalty = self.restraint * departure + _SURPRISE_WEIGHT * surprise
         if self.config.gain_l2:
             penalty = penalty + self._gain_penalty(learned)
-        return Forecast(location, unit, extras, penalty, correction.detach())
+        return Forecast(location, unit, extras, penalty, departure.detach())

@@ -1,6 +1,7 @@
 """How a network is trained, whatever the host."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +20,12 @@ _DIVERGED = math.log(1e6)  # the departure of forecasts that are a thousand typi
 
 class DivergenceError(RuntimeError):
     """Training has gone wrong, and its weights are of no use."""
+
+    def __str__(self) -> str:
+        return (
+            f"training diverged: {self.args[0]}. Lower learning_rate tenfold, keep gradient "
+            "clipping on, and prefer 32-bit or bfloat16 precision to float16"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +75,20 @@ def can_fuse(precision: str, device: torch.device) -> bool:
 def check_progress(forecast: Forecast, step: int) -> None:
     """Stop a fit whose forecasts have become NaN, or huge."""
     if not (forecast.departure + 0 * forecast.extras.detach().sum() < _DIVERGED):
-        raise DivergenceError(
-            f"training diverged at step {step}: the forecasts are not finite, or are far outside "
-            "the data. Lower learning_rate tenfold, keep gradient clipping on, and prefer 32-bit "
-            "or bfloat16 precision to float16"
-        )
+        raise DivergenceError(f"at step {step} the forecasts are NaN, or far outside the data")
+
+
+def check_outcome(losses: Sequence[float], has_units: bool) -> None:
+    """Refuse a fit that ends far worse than the linear map that it started from.
+
+    Each of many late batches must be well above each of the first, so that no spread of scales
+    among random batches can pass for it.
+    """
+    if len(losses) < 50:
+        return
+    first, last = max(losses[:3]), min(losses[-40:])
+    if last > (2 * first if has_units else first + math.log(2)) and (first > 0 or not has_units):
+        raise DivergenceError(f"the loss rose from {first:.3g} to {last:.3g}, and stayed there")
 
 
 def _rate(step: int, steps: int) -> float:

@@ -16,15 +16,15 @@ from koss_plugins.layers.hyper_state_block import (
     TimeBranch,
     VariableBranch,
 )
-from koss_plugins.layers.lags import Lags, LagWindows, initial_lags
+from koss_plugins.layers.lags import Lags
 from koss_plugins.layers.mixing import MOST_EXACT, ExactMixing, LowRankMixing
 from koss_plugins.layers.normalisation import Standardised, standardise
+from koss_plugins.layers.periods import autocorrelation
 from koss_plugins.networks.base import Network, NetworkConfig
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
-_CORRECTION_WEIGHT = 0.05
 _LAG_MISS_WEIGHT = 0.1
 
 
@@ -79,14 +79,13 @@ class TimeProConfig(NetworkConfig):
 class TimeProNetwork(Network):
     """No weight belongs to a series' position, so series may come in any order."""
 
+    usual_restraint = 0.3
     config: TimeProConfig
     fixed_frame: Tensor
 
     def __init__(self, config: TimeProConfig, shapes: Shapes) -> None:
-        echoed = len(initial_lags(config.lags, shapes.input_size)) * config.time_branch
-        super().__init__(config, shapes, echoed)
+        super().__init__(config, shapes, config.lags, echo=config.time_branch)
         self.context = WindowContext(shapes.input_size, config.hidden_size)
-        self.lag_windows = LagWindows(config.lags, self.tokeniser.patches, shapes.input_size)
         self.blocks = nn.ModuleList(self._make_block() for _ in range(config.n_layers))
         self.register_buffer("fixed_frame", torch.tensor([0.0, 1.0]))  # without instance_norm
 
@@ -109,14 +108,19 @@ class TimeProNetwork(Network):
 
     def _normalise(self, values: Tensor, mask: Tensor) -> Standardised:
         if self.config.instance_norm:
-            return standardise(values, mask)
-        shift, scale = (x.expand(*values.shape[:-1], 1) for x in self.fixed_frame)
-        return Standardised((torch.where(mask, values, shift) - shift) / scale, shift, scale)
+            found = standardise(values, mask)
+        else:
+            shift, scale = (x.expand(*values.shape[:-1], 1) for x in self.fixed_frame)
+            found = Standardised((torch.where(mask, values, shift) - shift) / scale, shift, scale)
+        found = found.narrowed(self.restraint)
+        return found._replace(values=self.gaps(found.values, mask))
 
     def _calibrate(self, window: Window, span: Tensor, known: Tensor) -> None:
         if self.config.differencing:
             span, known = difference(span, known)
-        self.lag_windows.calibrate(span, known)
+        correlation = autocorrelation(span, known)
+        self.lag_windows.calibrate(correlation)
+        self.gaps.calibrate(correlation, share=1)
         self.fixed_frame.copy_(torch.cat(standardise(span.flatten(), known.flatten())[1:]))
         cutoff = self.shapes.input_size
         history = self._normalise(span[..., :cutoff], known[..., :cutoff])
@@ -126,7 +130,7 @@ class TimeProNetwork(Network):
         values, mask = window.values, window.mask
         if self.config.differencing:
             values, mask = difference(values, mask)
-        history = self._normalise(values, mask).narrowed(self.context.scale)
+        history = self._normalise(values, mask)
         tokens = self.tokeniser(history.values, window._replace(mask=mask))
         tokens = self.context(tokens, history, self.head.typical_scale).transpose(1, 2).contiguous()
         lagged = self.lag_windows(history.values, mask) if self.config.time_branch else None
@@ -140,9 +144,9 @@ class TimeProNetwork(Network):
             misses.append(miss)
 
         features = tokens.transpose(1, 2).flatten(2)
-        location, unit, extras, correction = self.head(history, features, self.lag_windows.lags)
+        location, unit, extras, departure = self.head(history, features, self.lag_windows.lags)
         if self.config.differencing:
             location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)
             unit = unit.square().cumsum(-1).sqrt()
-        penalty = _CORRECTION_WEIGHT * correction + _LAG_MISS_WEIGHT * sum(misses)
-        return Forecast(location, unit, extras, penalty, correction.detach())
+        penalty = self.restraint * departure + _LAG_MISS_WEIGHT * sum(misses)
+        return Forecast(location, unit, extras, penalty, departure.detach())

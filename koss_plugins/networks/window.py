@@ -26,7 +26,7 @@ class Window(NamedTuple):
     """A batch of histories, on any scale.
 
     Where `mask` is False, nothing else at that step is read. In a covariate, NaN means missing.
-    The last three fields are control columns, which an adapter must pass on unscaled.
+    The last four fields are control columns, which an adapter must pass on unscaled.
     """
 
     values: Float[Tensor, "batch series input_size"]
@@ -37,6 +37,7 @@ class Window(NamedTuple):
     dt: Float[Tensor, "batch series input_size"] | None = None
     gain_lower: Float[Tensor, "batch series input_size"] | None = None
     gain_upper: Float[Tensor, "batch series input_size"] | None = None
+    dt_ahead: Float[Tensor, "batch series horizon"] | None = None
 
     def with_controls(
         self, columns: dict[str, str], past: Sequence[str], future: Sequence[str]
@@ -49,6 +50,8 @@ class Window(NamedTuple):
                     found[field] = x[:, :, names.index(name), : self.values.shape[-1]]
         if absent := sorted(columns[field] for field in columns.keys() - found):
             raise ValueError(f"the control columns {absent} are not among the named covariates")
+        if self.future is not None and columns.get("dt") in future:
+            found["dt_ahead"] = self.future[:, :, future.index(columns["dt"]), self.values.shape[-1] :]
         return self._replace(**found)
 
 

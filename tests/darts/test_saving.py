@@ -17,7 +17,7 @@ from darts.utils.likelihood_models import QuantileRegression
 
 import koss_plugins
 from koss_plugins import KOSSModel, TimeProModel
-from koss_plugins.networks.base import FORMAT_VERSION
+from koss_plugins.networks.migration import FORMAT_VERSION
 from tests.darts.helpers import as_series, backtest, mae, model, waves
 from tests.signals import NOISE_FLOOR, H, unusual_settings
 

@@ -38,33 +38,42 @@ def load(path):
         module = torch.jit.load(path, _extra_files=extra)
     return lambda inputs: module(*map(torch.tensor, inputs.values())).numpy(), extra
 
-folder, found = Path(sys.argv[1]), {}
-window = dict(np.load(folder / "inputs.npz"))
-batch = {name: x.repeat(5, axis=0) for name, x in window.items()}
-batch["y"][:3] *= 2
-batch["y"][0, 2] = np.nan
-for path in folder.glob("model.*"):
+found = {}
+for path in Path(sys.argv[1]).glob("*.model.*"):
+    window = dict(np.load(path.with_suffix("").with_suffix(".npz")))
+    batch = {name: x.repeat(5, axis=0) for name, x in window.items()}
+    batch["y"][:3] *= 2
+    batch["y"][0, 2] = np.nan
     run, extra = load(path)
-    found[path.suffix] = run(window).tolist(), run(batch).tolist(), json.loads(extra["layout.json"])
+    found[path.name] = run(window).tolist(), run(batch).tolist(), json.loads(extra["layout.json"])
 print(json.dumps(found))
 """
+# ONNX is made from the `torch.export` program, so that format is left out where ONNX is in.
+FILES = {
+    "KOSS": (".onnx", ".pt"),
+    "TimePro": (".onnx", ".pt"),
+    "KOSSModel": (".pt2", ".pt"),
+    "TimeProModel": (".pt2", ".pt"),
+}
 
 
-@pytest.mark.parametrize("name", ["KOSS", "TimePro", "KOSSModel", "TimeProModel"])
-def test_each_format_matches_the_host_without_it(name, tmp_path):
-    fitted, inputs, expected = case(name)
-    for suffix in (".onnx", ".pt2", ".pt"):
-        layout = export(fitted, tmp_path / f"model{suffix}")
-    np.savez(tmp_path / "inputs.npz", **inputs)
+def test_each_format_matches_the_host_without_it(tmp_path):
+    layouts = {}
+    for name, suffixes in FILES.items():
+        np.savez(tmp_path / f"{name}.npz", **case(name).inputs)
+        for suffix in suffixes:
+            layouts[name] = export(case(name).model, tmp_path / f"{name}.model{suffix}")
     found = json.loads(subprocess.check_output([sys.executable, "-c", RUN, tmp_path]))
-    assert len(found) == 3
-    for one, five, stored in found.values():
-        np.testing.assert_allclose([one[0], five[4]], [expected] * 2, atol=1e-4, rtol=0)
-        assert np.isnan(five[0][2]).all()  # it has no observation
-        assert np.isfinite(five[0][:2]).all()
-        assert stored == vars(layout)
-    assert len(layout.outputs) == expected.shape[-1]
-    assert layout.categories == ({} if "Model" in name else {"day": ["holiday", "workday"]})
+    assert len(found) == 8
+    for file, (one, five, stored) in found.items():
+        name = file.split(".")[0]
+        expected = case(name).expected
+        np.testing.assert_allclose([one[0], five[4]], [expected] * 2, 0, 1e-4, err_msg=file)
+        assert np.isnan(five[0][2]).all(), file  # it has no observation
+        assert np.isfinite(five[0][:2]).all(), file
+        assert stored == vars(layouts[name])
+        assert len(stored["outputs"]) == expected.shape[-1]
+    assert layouts["KOSS"].categories == {"day": ["holiday", "workday"]}
 
 
 @pytest.mark.parametrize("name", ["KOSSModel", "TimeProModel"])

@@ -55,6 +55,7 @@ def test_the_network_equals_its_literal_equations(series):
     window, shapes = random_window(series=series, dtype=torch.float64)
     network = shaken(SMALL, shapes, window)
     history = standardise(window.values, window.mask)
+    history = history._replace(values=network.gaps(history.values, window.mask))
     tokens = network.tokeniser(history.values, window)
     tokens = network.context(tokens, history, network.head.typical_scale).transpose(1, 2)
     raw = torch.nn.functional.pad(history.values, (0, 8))  # the horizon's values are unknown

@@ -11,7 +11,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MQLoss
 
 import koss_plugins
-from koss_plugins.networks.base import FORMAT_VERSION
+from koss_plugins.networks.migration import FORMAT_VERSION
 from tests.neuralforecast.helpers import fit, panel
 
 SAVED = Path(__file__).parent / "saved"

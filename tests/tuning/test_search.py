@@ -52,7 +52,9 @@ def test_trials_that_diverge_dont_end_the_search(resumed):
     table = trial_table(resumed[0], toy.sampler(13))
     assert table["trial"].tolist() == list(range(13))
     failed = table.query("status == 'failed'").set_index("second")["failure"]
-    assert failed.to_dict() == {"diverge": "lower learning_rate", "nan": "the validation loss is nan"}
+    assert len(failed) == 2
+    assert "Lower learning_rate" in failed["diverge"]
+    assert failed["nan"] == "the validation loss is nan"
 
 
 @pytest.mark.skipif(not ONLY_LOOPBACK, reason="a second node would look a name up on the network")

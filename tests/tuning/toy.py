@@ -25,7 +25,7 @@ def objective(config, folder, reporter):
     with Path(folder, "trials.jsonl").open("a") as file:
         print(json.dumps(config | note | {"from": started, "to": time.time()}), file=file)
     if config["second"] == "diverge":
-        raise DivergenceError("lower learning_rate")
+        raise DivergenceError("NaN")
     return config["first"] + {"plain": 1, "best": 0, "nan": math.nan}[config["second"]]
 
 

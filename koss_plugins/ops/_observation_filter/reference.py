@@ -82,7 +82,7 @@ def _one_node(state: _State, given: _Given, dynamics: FilterDynamics, trust: Tru
 
     recent = state.level.new_zeros(state.level.shape[0], reach)
     _, found = scan(advance, [*state, recent], [weights, *(x.contiguous() for x in given)])
-    return Filtered(*found.split(1, dim=-1))
+    return Filtered(*found[..., None].unbind(2))
 
 
 def observation_filter(

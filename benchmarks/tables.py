@@ -1,0 +1,132 @@
+"""The accuracy tables of docs/benchmarks.md. They share one file of results, and resume from it.
+
+python -m benchmarks.tables TABLE --data FOLDER
+"""
+
+import argparse
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from benchmarks.accuracy import run
+from benchmarks.data import STANDARD
+from benchmarks.measure import markdown
+from benchmarks.models import PEERS
+from benchmarks.results import options_parser
+
+OURS = ["KOSS", "TimePro"]
+HORIZONS = (96, 192, 336, 720)
+LONG_TASKS = ["ETTh1", "ETTh2", "ETTm1", "weather"]
+ERRORS = ["test_mse", "test_mae"]
+
+
+def show(table: pd.DataFrame) -> None:
+    rows = table.reset_index().to_numpy().tolist()
+    print(f"\n{markdown([[*(name or '' for name in table.index.names), *table.columns], *rows])}\n")
+
+
+def cells(rows: pd.DataFrame, index: str, columns: str) -> pd.DataFrame:
+    """Test MSE / MAE, as means over the seeds."""
+    means = rows.groupby([index, columns], sort=False)[ERRORS].mean()
+    text = means.apply(lambda row: "{:.3f} / {:.3f}".format(*row), axis=1)
+    return text.unstack().loc[rows[index].unique(), rows[columns].unique()]
+
+
+def standard(options: argparse.Namespace) -> None:
+    """Three seeds of our models, and `--seeds` of the peers."""
+    peers = ["Ridge", *PEERS]
+    ours = run(options, OURS, STANDARD, seeds=[1, 2, 3])
+    rows = pd.concat([ours, run(options, peers, STANDARD)])
+    show(cells(rows, "task", "model"))
+    logs = np.log(rows.groupby(["task", "model"], sort=False)[ERRORS].mean())
+
+    def best(models: list[str]) -> pd.DataFrame:
+        """For each task, the model with the least product of the two errors."""
+        among = logs[logs.index.isin(models, level="model")]
+        return among.loc[among.sum(axis=1).groupby("task", sort=False).idxmax()].droplevel("model")
+
+    ratios = best(OURS) - best(peers)
+    ratios.loc["geometric mean"] = ratios.mean()
+    show(np.exp(ratios).round(3))
+    show(np.exp((logs - best(peers)).groupby("model", sort=False).mean()).round(3))
+    thirds = pd.DataFrame(ours["test_thirds"].tolist(), pd.MultiIndex.from_frame(ours[["task", "model"]]))
+    text = thirds.groupby(["task", "model"]).mean().apply(lambda r: " / ".join(f"{x:.3f}" for x in r), axis=1)
+    show(text.unstack().loc[STANDARD])
+
+
+def damage(options: argparse.Namespace) -> None:
+    models = [*OURS, "KOSS(gain_bounds=(0.5, 0.5))", "NHITS", "PatchTST", "XLinear"]
+    rows = run(options, models, ["traffic_20", "ETTh1", "epf_DE"], ["clean", "gaps", "spikes"])
+    errors = rows.pivot_table("test_mae", ["task", "damage"], "model", sort=False)
+    rise = errors / errors.xs("clean", level="damage") - 1
+    risen = rise.loc[errors.index].map(lambda x: f" ({x:+.1%})" if x else "")
+    show(errors.map("{:.3f}".format) + risen)
+    real = run(options, ["NHITS", "PatchTST"], ["beijing_pm25"], ["clean", "unmasked"])
+    show(cells(pd.concat([run(options, OURS, ["beijing_pm25"]), real]), "damage", "model"))
+
+
+def ablations(options: argparse.Namespace) -> None:
+    swaps = ["no filter", "no block", "no derivative", "finite differences", "Mamba"]
+    models = ["KOSS", "KOSS(max_steps=0)", *(f"KOSS(variant={name!r})" for name in swaps)]
+    models += ["KOSS(gain_warmup_steps=1000)", *(f"KOSS(segment_length={n})" for n in (1, 8, 32))]
+    show(cells(run(options, models, ["ETTh1", "traffic_20", "epf_NP"]), "model", "task"))
+
+
+def timepro(options: argparse.Namespace) -> None:
+    changes = ["variable_branch=False", "time_branch=False", "fusion='concat'"]
+    models = ["TimePro", *(f"TimePro({change})" for change in changes)]
+    show(cells(run(options, models, ["los_speed", "traffic_20"]), "model", "task"))
+
+
+def horizons(options: argparse.Namespace) -> None:
+    """Validation at a horizon of 336 picks each dataset's model and lookback."""
+    found = []
+    for name in LONG_TASKS:
+        tried = run(options, OURS, [f"{name}:{size}:336:23" for size in (336, 720)], splits="validation")
+        best = tried.loc[tried["validation_mse"].idxmin()]
+        for label, model, size in (("96", "TimePro", 96), ("picked", best["model"], best["task"].split(":")[1])):
+            rows = run(options, [model], [f"{name}:{size}:{h}" for h in HORIZONS], splits="test")
+            mse = dict(zip(HORIZONS, rows.groupby("task", sort=False)["test_mse"].mean(), strict=True))
+            found.append({"task": name, "lookback": label, "model": f"{model}, {size}"} | mse)
+    table = pd.DataFrame(found).drop(columns="lookback").set_index(["task", "model"])
+    show(table.assign(mean=table.mean(axis=1)).round(3))
+    show(cells(run(options, ["KOSS"], ["ETTh1:336:720"], splits="test"), "task", "model"))
+
+
+def race(options: argparse.Namespace) -> None:
+    """How long our models train until they match each peer's final validation MAE."""
+    short = [f"{name}(max_steps={steps})" for name in OURS for steps in (30, 150)]
+    ours = pd.concat([run(options, short, STANDARD, splits="validation"), run(options, OURS, STANDARD)])
+    ours["name"] = ours["model"].str.split("(").str[0]
+    peers = run(options, list(PEERS), STANDARD)
+
+    def lead(peer: pd.Series) -> str:
+        as_good = (ours["task"] == peer["task"]) & (ours["validation_mae"] <= peer["validation_mae"])
+        return f"{peer['fit_s'] / ours['fit_s'][as_good].min():.1f}x" if as_good.any() else "never"
+
+    leads = peers.assign(lead=peers.apply(lead, axis=1))
+    show(leads.pivot_table("lead", "task", "model", "first", sort=False))
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    for task, axes in zip(STANDARD, figure.subplots(2, 4).flat, strict=True):
+        for name, rows in ours[ours["task"] == task].groupby("name"):
+            axes.plot(rows["fit_s"], rows["validation_mae"], "o-", label=name)
+        for (name, rows), marker in zip(peers[peers["task"] == task].groupby("model"), "s^vDP", strict=True):
+            axes.plot(rows["fit_s"], rows["validation_mae"], marker, label=name)
+        axes.set(title=task, xscale="log")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7)
+    figure.supxlabel("processor seconds of fit, on one thread")
+    figure.supylabel("validation MAE")
+    figure.savefig(options.results.with_name("race.png"), dpi=90)
+
+
+def main() -> None:
+    tables = {f.__name__: f for f in (standard, damage, ablations, timepro, horizons, race)}
+    parser = options_parser(__doc__, "accuracy")
+    parser.add_argument("table", choices=tables)
+    options = parser.parse_args()
+    tables[options.table](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""KOSS with one part taken out or swapped, and the blocks that it is compared with."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mambapy.mamba import MambaBlock, MambaConfig
+from torch import Tensor, nn
+
+from koss_plugins.layers.filter import Smoothed
+from koss_plugins.ops import linear_scan
+
+
+class Mamba(nn.Module):
+    """mambapy's block with a residual. Without expansion it has as many weights as a KOSS block."""
+
+    def __init__(self, size: int, state_size: int) -> None:
+        super().__init__()
+        self.block = MambaBlock(MambaConfig(size, 1, d_state=state_size, expand_factor=1))
+
+    def forward(self, tokens: Tensor, *_: Any) -> Tensor:
+        return tokens + self.block(tokens)
+
+
+class FixedStateSpace(nn.Module):
+    """A diagonal S4-style block: gated like the others, but its recurrence ignores the input."""
+
+    def __init__(self, size: int, state_size: int) -> None:
+        super().__init__()
+        self.signal, self.gate, self.projection = (nn.Linear(size, size) for _ in range(3))
+        steps = torch.empty(size, 1).uniform_(-7, -2.3)
+        self.log_rate = nn.Parameter(steps + torch.arange(1.0, state_size + 1).log())
+        self.readout = nn.Parameter(torch.randn(size, state_size) / state_size**0.5)
+        self.skip = nn.Parameter(torch.ones(size))
+
+    def forward(self, tokens: Tensor, *_: Any) -> Tensor:
+        x, decay = nn.functional.silu(self.signal(tokens)), torch.exp(-self.log_rate.exp())
+        y = (linear_scan(decay, (1 - decay) * x[..., None]) * self.readout).sum(-1) + self.skip * x
+        return tokens + self.projection(y * nn.functional.silu(self.gate(tokens)))
+
+
+def _no_filter(network: Any) -> None:
+    network.filter.forward = lambda x, *_: Smoothed(x, x.new_zeros(()))
+    network._with_spikes = lambda window: window
+
+
+def _derivative(matrix: Callable[[Tensor], Tensor]) -> Callable[[Any], None]:
+    def swap(network: Any) -> None:
+        for block in network.blocks:
+            block.derivative.matrix = matrix(torch.eye(block.derivative.length))
+
+    return swap
+
+
+def _blocks(make: Callable[[Any], list[nn.Module]]) -> Callable[[Any], None]:
+    return lambda network: setattr(network, "blocks", nn.ModuleList(make(network.config)))
+
+
+VARIANTS: dict[str, Callable[[Any], None]] = {
+    "no filter": _no_filter,
+    "no block": _blocks(lambda config: []),
+    "Mamba": _blocks(lambda c: [Mamba(c.hidden_size, c.state_size) for _ in range(c.n_layers)]),
+    "no derivative": _derivative(torch.zeros_like),
+    "finite differences": _derivative(lambda eye: eye.diff(dim=0, prepend=eye[:1])),
+}

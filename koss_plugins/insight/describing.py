@@ -1,0 +1,71 @@
+"""The one call that gathers every table."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import torch
+
+from koss_plugins.adapters.standalone import History, open_fitted
+from koss_plugins.insight import koss, timepro
+from koss_plugins.insight.diagnosis import diagnose
+from koss_plugins.insight.plots import PLOTS
+from koss_plugins.networks import KOSSNetwork
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Insight(dict[str, pd.DataFrame]):
+    """Tables by name. docs/insight.md gives their columns."""
+
+    def plot(self, name: str, series: Sequence[Any] | None = None) -> "Figure":
+        """The plot of one table, or of its rows for `series`."""
+        if name not in self:
+            raise KeyError(f"there is no table {name!r}; there are {list(self)}")
+        table = self[name]
+        for column in table.columns.intersection(["series", "source"]) if series is not None else ():
+            table = table[table[column].isin(_known(series, table[column].unique()))]
+        return PLOTS[name](table)
+
+
+def _known(series: Any, names: Any) -> list[Any]:
+    asked, present = [series] if isinstance(series, str | int) else list(series), set(names)
+    if unknown := [name for name in asked if name not in present]:
+        raise ValueError(f"there are no series {unknown}; some that there are: {list(names)[:5]}")
+    return asked
+
+
+@torch.no_grad()
+def describe(
+    model: Any,
+    data: Any = None,
+    *,
+    name: str | None = None,
+    series: Sequence[Any] | None = None,
+    held_out: int | None = None,
+    **covariates: Any,
+) -> Insight:
+    """Look inside a fitted model.
+
+    KOSS gives the tables "filter" and "spectrum". TimePro gives "correlation" and "lag_weights",
+    each also "_over_time". Both give "diagnosis".
+
+    Args:
+        model: A fitted `KOSSModel` or `TimeProModel`, or a fitted `NeuralForecast`.
+        data: A long frame, or Darts series. None is what the model holds from its fit.
+        name: Which of a `NeuralForecast`'s models, if it has more than one of ours.
+        series: The series to report on. None is all.
+        held_out: How many of the data's last steps the model was not trained on. The diagnosis
+            judges forecasts there. None takes it from the fit, where that tells.
+        **covariates: `static_df`, or `past_covariates` and `future_covariates`.
+    """
+    fitted = open_fitted(model, name)
+    histories: list[History] = fitted.histories(data, **covariates)
+    names = [each for history in histories for each in history.names]
+    chosen = set(names if series is None else _known(series, names))
+    histories = [history for history in histories if chosen.intersection(history.names)]
+    is_koss = isinstance(histories[0].model.network, KOSSNetwork)
+    tables = (koss if is_koss else timepro).tables(histories, chosen)
+    held_out = fitted.held_out if held_out is None else held_out
+    return Insight(tables, diagnosis=diagnose(histories, fitted, held_out))

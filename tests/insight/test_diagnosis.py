@@ -1,0 +1,84 @@
+"""Each sign is found in a fit that is made to fail that way, and its advice mends that fit."""
+
+import numpy as np
+import pytest
+
+from koss_plugins import KOSS, KOSSModel, TimePro
+from koss_plugins.insight import describe
+from tests.darts import helpers as in_darts
+from tests.insight.test_tables import drawn_text
+from tests.neuralforecast.helpers import fit, long_frame, mae
+
+T = np.arange(900)
+
+
+def wave(period, noise, series=3):
+    angle = 2 * np.pi * np.cumsum(np.broadcast_to(1 / period, 900))
+    return np.sin(angle) + noise * np.random.default_rng(0).normal(size=(series, 900))
+
+
+def diagnosed(y, held_out=200, cls=KOSS, **settings):
+    """The advice for each sign that is found, and the error on the held-out steps."""
+    frame, settings = long_frame(y=y), {"h": 24, "input_size": 48, "max_steps": 60} | settings
+    forecaster = fit(frame[frame["ds"] < y.shape[1] - held_out], cls, **settings)
+    table = describe(forecaster, frame, held_out=held_out)["diagnosis"].query("found")
+    error = mae(forecaster.cross_validation(frame, n_windows=held_out - 24, use_fitted=True))
+    return dict(zip(table["sign"], table["advice"], strict=True)), error
+
+
+@pytest.mark.parametrize("cls", [KOSS, TimePro])
+@pytest.mark.parametrize("kind", ["wave", "walk", "noise"])
+def test_a_sound_fit_shows_no_sign(cls, kind):
+    noise = np.random.default_rng(1).normal(size=(3, 900))
+    y = {"wave": wave(24.0, 0.2), "walk": noise.cumsum(1), "noise": noise}[kind]
+    assert diagnosed(y, cls=cls)[0] == {}
+
+
+def test_a_cycle_that_changed_its_length_shifts_the_phase():
+    y = wave(np.where(T < 450, 24.0, 20.0), 0.1)
+    signs, error = diagnosed(y, held_out=450)
+    assert "steps late" in signs["phase shift"]
+    signs, mended = diagnosed(y[:, 450:], held_out=150)
+    assert signs == {}
+    assert mended < error / 5
+
+
+def test_a_long_fit_on_a_short_series_rings_and_overfits():
+    y, settings = wave(48.0, 0.3, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.005}
+    signs, error = diagnosed(y, max_steps=250, **settings)
+    assert all("Lower max_steps" in signs[sign] for sign in ("ringing", "overfitting"))
+    signs, mended = diagnosed(y, max_steps=10, **settings)
+    assert signs == {}
+    assert mended < 0.92 * error
+
+
+def test_a_high_rate_makes_the_loss_spike():
+    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=0.05, max_steps=100)
+    assert "Lower learning_rate" in signs["unstable loss"]
+    signs, mended = diagnosed(wave(24.0, 0.2), learning_rate=0.005, max_steps=100)
+    assert signs == {}
+    assert mended < error
+
+
+def test_a_window_shorter_than_the_period_gives_a_flat_forecast():
+    y = (T % 120 < 15) + wave(np.inf, 0.05)
+    signs, error = diagnosed(y, held_out=240, input_size=24)
+    assert "Raise input_size to 240" in signs["flat forecast"]
+    signs, mended = diagnosed(y, held_out=240, input_size=240)
+    assert signs == {}
+    assert mended < error / 2
+
+
+def test_lag_weights_stay_idle_at_a_low_rate():
+    signs, _ = diagnosed(wave(24.0, 0.2), cls=TimePro, learning_rate=1e-5)
+    assert list(signs) == ["idle lag weights"]  # the default rate is a sound fit above
+
+
+def test_darts_tells_what_was_held_out_and_gets_its_own_names():
+    series = in_darts.as_series((T % 120 < 15) + wave(np.inf, 0.05))
+    fitted = in_darts.model(KOSSModel, input_chunk_length=24, output_chunk_length=24)
+    fitted.fit(series[:660])
+    seen, unseen = (describe(fitted, data) for data in (None, series))
+    measures = [i["diagnosis"].set_index("sign")["measure"]["overfitting"] for i in (seen, unseen)]
+    assert np.isnan(measures).tolist() == [True, False]
+    assert any("input_chunk_length to 240" in text for text in drawn_text(unseen.plot("diagnosis")))
