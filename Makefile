@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -17,5 +17,5 @@ lint: .venv/installed
 # The package itself accepts any torch from 2.11 on.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[dev,plot]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[darts,dev,export,plot]"
 	touch $@

@@ -195,7 +195,8 @@ def _lay_out(
     and the days after a change to summer time.
     """
     starts = np.searchsorted(rows.series, np.arange(rows.series[-1] + 1))
-    steps, grids = np.full(len(rows.times), -1), []
+    steps = np.full(len(rows.times), -1)
+    grids: list[nw.Series] = []
     while (waiting := starts[steps[starts] < 0]).size:
         first = int(waiting[rows.times[waiting].argmin()])
         if grids and align_ends:
@@ -205,7 +206,7 @@ def _lay_out(
         on_grid = ((found >= 0) | (np.arange(len(found)) == first))[starts] & (steps[starts] < 0)
         chosen = on_grid[rows.series]
         rows.refuse_any(chosen & (found < 0), f"the time is not on the grid of freq={freq!r}")
-        steps[chosen] = found[chosen] + sum(map(len, grids))
+        steps[chosen] = found[chosen] + sum(len(earlier) for earlier in grids)
         grids.append(grid)
 
     ends = steps.max() if align_ends else np.maximum.reduceat(steps, starts)

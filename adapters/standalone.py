@@ -45,7 +45,8 @@ class Standalone(nn.Module):
 
     def __init__(self, network: Network, layout: Layout, dtype: torch.dtype) -> None:
         super().__init__()
-        self.network, self.layout, self.dtype = network, layout, dtype
+        self.network: Any = network
+        self.layout, self.dtype = layout, dtype
 
     def check_outputs(self) -> None:
         if not self.layout.outputs:
@@ -103,13 +104,13 @@ class Fitted:
         """`series` picks among those that have a scaler of their own."""
         raise NotImplementedError
 
-    def histories(self, data: Any = None, **covariates: Any) -> list[History]:
-        """`data` in the host's own format. None is what the model was fitted on."""
+    def histories(self, data: Any, *args: Any, **kwargs: Any) -> list[History]:
+        """`data` in the host's own format, then its covariates. None is what the fit was given."""
         raise NotImplementedError
 
 
 def open_fitted(model: Any, name: str | None = None) -> Fitted:
-    """`model` is a fitted `NeuralForecast`, with `name` if it has several of ours, or Darts model."""
+    """`model` is a Darts model, or a `NeuralForecast`, with `name` if it has several of ours."""
     for host, base in (("neuralforecast", "NeuralForecast"), ("darts", "DartsAdapter")):
         if any(cls.__name__ == base for cls in type(model).__mro__):
             adapter = importlib.import_module(f"koss_plugins.adapters.{host}.standalone")

@@ -60,7 +60,9 @@ def main() -> None:
     splits = "validation" if options.no_test else "validation test"
     rows = run(options, options.models, options.tasks, options.damage, splits=splits)
     figures = [*rows.filter(regex="_mse|_mae"), "fit_s"]
-    print(rows.groupby(["task", "damage", "model"], sort=False)[figures].mean().round(4).to_string())
+    print(
+        rows.groupby(["task", "damage", "model"], sort=False)[figures].mean().round(4).to_string()
+    )
 
 
 if __name__ == "__main__":

@@ -66,7 +66,9 @@ class Copier(nn.Module):
         self.slots = nn.Parameter(torch.randn(TOKENS, SIZE))
         self.blocks = nn.ModuleList(BLOCKS[kind]() for _ in range(LAYERS))
         self.norms = nn.ModuleList(nn.LayerNorm(SIZE) for _ in range(LAYERS))
-        self.output = nn.Sequential(nn.Linear(SIZE, 4 * SIZE), nn.GELU(), nn.Linear(4 * SIZE, SYMBOLS))
+        self.output = nn.Sequential(
+            nn.Linear(SIZE, 4 * SIZE), nn.GELU(), nn.Linear(4 * SIZE, SYMBOLS)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = self.embed(4 * x) + nn.functional.pad(self.slots, (0, 0, STEPS, 0))
@@ -101,7 +103,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5000)
     parser.add_argument("--blocks", nargs="+", default=list(BLOCKS), choices=BLOCKS)
     options = parser.parse_args()
-    keys = [{"block": b, "seed": s, "steps": options.steps} for b in options.blocks for s in options.seeds]
+    keys = [
+        {"block": b, "seed": s, "steps": options.steps}
+        for b in options.blocks
+        for s in options.seeds
+    ]
     rows = collect(options, keys, measure).groupby("block", sort=False)
     print(rows[["weights", "right", "false_alarms", "misses"]].mean().round(1).to_string())
 

@@ -57,7 +57,9 @@ def main() -> None:
         settings |= {"input_chunk_length": TASK.input_size, "output_chunk_length": TASK.horizon}
         if hasattr(koss_plugins, name):
             began = time.process_time()
-            fitted = getattr(koss_plugins, name)(**settings, random_state=seed).fit(train, verbose=False)
+            fitted = getattr(koss_plugins, name)(**settings, random_state=seed).fit(
+                train, verbose=False
+            )
             seconds = time.process_time() - began
         else:
             best = BestEpoch()
@@ -70,7 +72,9 @@ def main() -> None:
 
         def backtest(starts: range) -> np.ndarray:
             window = {"start": starts[0], "forecast_horizon": TASK.horizon, "verbose": False}
-            found = fitted.historical_forecasts(series, retrain=False, last_points_only=False, **window)
+            found = fitted.historical_forecasts(
+                series, retrain=False, last_points_only=False, **window
+            )
             return np.stack([forecast.values().T for forecast in found], axis=1)
 
         began = time.process_time()

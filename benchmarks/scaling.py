@@ -51,9 +51,15 @@ MODELS = {
 
 def _neuralforecast(name: str, case: Case, values: np.ndarray) -> dict[str, Callable[[], Any]]:
     cls = getattr(koss_plugins, name, None) or getattr(neuralforecast_models, name)
-    sizes = {"n_series": case.series, "windows_batch_size": 8} if case.joint else {"windows_batch_size": 128}
+    sizes = (
+        {"n_series": case.series, "windows_batch_size": 8}
+        if case.joint
+        else {"windows_batch_size": 128}
+    )
     frame = Dataset(values, pd.DataFrame(), 0, 0).frame()
-    host = NeuralForecast([cls(HORIZON, case.input_size, max_steps=STEPS, **sizes, **QUIET)], freq=1)
+    host = NeuralForecast(
+        [cls(HORIZON, case.input_size, max_steps=STEPS, **sizes, **QUIET)], freq=1
+    )
     return {
         "fit": lambda: host.fit(frame, use_init_models=True),
         "predict": host.predict,
@@ -72,9 +78,13 @@ def _darts(name: str, case: Case, values: np.ndarray) -> dict[str, Callable[[], 
     fitted = []
     start = {"start": -HORIZON - WINDOWS + 1, "start_format": "position", "retrain": False}
     return {
-        "fit": lambda: fitted.append(cls(case.input_size, HORIZON, **settings).fit(series, verbose=False)),
+        "fit": lambda: fitted.append(
+            cls(case.input_size, HORIZON, **settings).fit(series, verbose=False)
+        ),
         "predict": lambda: fitted[-1].predict(HORIZON, series, verbose=False),
-        "backtest": lambda: fitted[-1].historical_forecasts(series, forecast_horizon=HORIZON, verbose=False, **start),
+        "backtest": lambda: fitted[-1].historical_forecasts(
+            series, forecast_horizon=HORIZON, verbose=False, **start
+        ),
     }
 
 
@@ -83,7 +93,9 @@ def measure(host: str, case: str, model: str) -> dict[str, float]:
 
     def calls(sizes: Case) -> dict[str, Callable[[], Any]]:
         noise = np.random.default_rng(0).normal(size=(sizes.length, sizes.series))
-        return make(model, sizes, (noise + np.sin(np.arange(sizes.length) / 4)[:, None]).astype("f4"))
+        return make(
+            model, sizes, (noise + np.sin(np.arange(sizes.length) / 4)[:, None]).astype("f4")
+        )
 
     for call in calls(Case(2, 90, 24, CASES[case].joint)).values():
         call()  # loads the kernels
@@ -116,7 +128,12 @@ def main() -> None:
     ]
     rows = collect(options, keys, measure).drop(columns="threads")
     print(rows.round(2).to_string(index=False))
-    for source in ("koss_plugins KOSS", "neuralforecast.models NHITS", "koss_plugins KOSSModel", "darts.models TiDEModel"):
+    for source in (
+        "koss_plugins KOSS",
+        "neuralforecast.models NHITS",
+        "koss_plugins KOSSModel",
+        "darts.models TiDEModel",
+    ):
         statement = "from {} import {}".format(*source.split())
         print(f"{statement}: {import_seconds(statement):.1f} s")
 

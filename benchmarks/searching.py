@@ -57,7 +57,9 @@ def search(options: Any, model: str, task: str, seed: int, method: str) -> dict[
         "first_loss": float(trials["final_loss"][0]),
         "trial_s": float(trials["time_total_s"].sum()),
         "windows": float(windows.sum() * STEPS),
-        "trials_per_minute": 60 * len(warm) / (ends.max() - (ends - pd.to_timedelta(spent, "s")).min()).total_seconds(),
+        "trials_per_minute": 60
+        * len(warm)
+        / (ends.max() - (ends - pd.to_timedelta(spent, "s")).min()).total_seconds(),
         "tried": {name: trials[f"config/{name}"].map(str).tolist() for name in space},
         "losses": trials["final_loss"].tolist(),
     }
@@ -88,7 +90,12 @@ def main() -> None:
     keys = [dict(zip(("model", "seed", "task", "method"), run, strict=True)) for run in runs]
     rows = collect(options, keys, lambda **key: search(options, **key))
     figures = ["loss", "first_loss", "trial_s", "windows", "trials_per_minute"]
-    print(rows.set_index(["model", "task", "seed", "method"])[figures].sort_index().round(4).to_string())
+    print(
+        rows.set_index(["model", "task", "seed", "method"])[figures]
+        .sort_index()
+        .round(4)
+        .to_string()
+    )
     for model, random in rows.query("method == 'random'").groupby("model"):
         print(model, random.apply(worth, axis=1).groupby(random["task"]).mean().round(1), sep="\n")
 

@@ -50,8 +50,14 @@ def standard(options: argparse.Namespace) -> None:
     ratios.loc["geometric mean"] = ratios.mean()
     show(np.exp(ratios).round(3))
     show(np.exp((logs - best(peers)).groupby("model", sort=False).mean()).round(3))
-    thirds = pd.DataFrame(ours["test_thirds"].tolist(), pd.MultiIndex.from_frame(ours[["task", "model"]]))
-    text = thirds.groupby(["task", "model"]).mean().apply(lambda r: " / ".join(f"{x:.3f}" for x in r), axis=1)
+    thirds = pd.DataFrame(
+        ours["test_thirds"].tolist(), pd.MultiIndex.from_frame(ours[["task", "model"]])
+    )
+    text = (
+        thirds.groupby(["task", "model"])
+        .mean()
+        .apply(lambda r: " / ".join(f"{x:.3f}" for x in r), axis=1)
+    )
     show(text.unstack().loc[STANDARD])
 
 
@@ -83,11 +89,18 @@ def horizons(options: argparse.Namespace) -> None:
     """Validation at a horizon of 336 picks each dataset's model and lookback."""
     found = []
     for name in LONG_TASKS:
-        tried = run(options, OURS, [f"{name}:{size}:336:23" for size in (336, 720)], splits="validation")
+        tried = run(
+            options, OURS, [f"{name}:{size}:336:23" for size in (336, 720)], splits="validation"
+        )
         best = tried.loc[tried["validation_mse"].idxmin()]
-        for label, model, size in (("96", "TimePro", 96), ("picked", best["model"], best["task"].split(":")[1])):
+        for label, model, size in (
+            ("96", "TimePro", 96),
+            ("picked", best["model"], best["task"].split(":")[1]),
+        ):
             rows = run(options, [model], [f"{name}:{size}:{h}" for h in HORIZONS], splits="test")
-            mse = dict(zip(HORIZONS, rows.groupby("task", sort=False)["test_mse"].mean(), strict=True))
+            mse = dict(
+                zip(HORIZONS, rows.groupby("task", sort=False)["test_mse"].mean(), strict=True)
+            )
             found.append({"task": name, "lookback": label, "model": f"{model}, {size}"} | mse)
     table = pd.DataFrame(found).drop(columns="lookback").set_index(["task", "model"])
     show(table.assign(mean=table.mean(axis=1)).round(3))
@@ -97,12 +110,16 @@ def horizons(options: argparse.Namespace) -> None:
 def race(options: argparse.Namespace) -> None:
     """How long our models train until they match each peer's final validation MAE."""
     short = [f"{name}(max_steps={steps})" for name in OURS for steps in (30, 150)]
-    ours = pd.concat([run(options, short, STANDARD, splits="validation"), run(options, OURS, STANDARD)])
+    ours = pd.concat(
+        [run(options, short, STANDARD, splits="validation"), run(options, OURS, STANDARD)]
+    )
     ours["name"] = ours["model"].str.split("(").str[0]
     peers = run(options, list(PEERS), STANDARD)
 
     def lead(peer: pd.Series) -> str:
-        as_good = (ours["task"] == peer["task"]) & (ours["validation_mae"] <= peer["validation_mae"])
+        as_good = (ours["task"] == peer["task"]) & (
+            ours["validation_mae"] <= peer["validation_mae"]
+        )
         return f"{peer['fit_s'] / ours['fit_s'][as_good].min():.1f}x" if as_good.any() else "never"
 
     leads = peers.assign(lead=peers.apply(lead, axis=1))
@@ -111,7 +128,9 @@ def race(options: argparse.Namespace) -> None:
     for task, axes in zip(STANDARD, figure.subplots(2, 4).flat, strict=True):
         for name, rows in ours[ours["task"] == task].groupby("name"):
             axes.plot(rows["fit_s"], rows["validation_mae"], "o-", label=name)
-        for (name, rows), marker in zip(peers[peers["task"] == task].groupby("model"), "s^vDP", strict=True):
+        for (name, rows), marker in zip(
+            peers[peers["task"] == task].groupby("model"), "s^vDP", strict=True
+        ):
             axes.plot(rows["fit_s"], rows["validation_mae"], marker, label=name)
         axes.set(title=task, xscale="log")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7)

@@ -43,7 +43,9 @@ def koss(train: list[Track], seed: int, squared: bool) -> Predictor:
         lengths = [len(dt) for dt, _ in parts]
         columns = zip(("dt", "y"), map(np.concatenate, zip(*parts, strict=True)), strict=True)
         index = {"unique_id": np.repeat(np.arange(len(parts)), lengths)}
-        return pd.DataFrame(index | {"ds": np.concatenate(list(map(np.arange, lengths))), **dict(columns)})
+        return pd.DataFrame(
+            index | {"ds": np.concatenate(list(map(np.arange, lengths))), **dict(columns)}
+        )
 
     timing = {"dt_column": "dt", "futr_exog_list": ["dt"], "loss": RMSE() if squared else MAE()}
     model = KOSS(1, WARM_UP, max_steps=STEPS, random_seed=seed, **timing, **QUIET)
@@ -90,7 +92,7 @@ def _kalman(tracks: list[Track], order: int, log_noise: float, log_decay: float)
 
 
 def kalman(train: list[Track], seed: int, squared: bool) -> Predictor:
-    """The better of a constant-velocity and a Singer model, each with its noise and decay fitted."""
+    """The better of a constant-velocity and a Singer model, with fitted noise and decay."""
     sample = train[:: max(1, len(train) // 40)]
 
     def fitted(order: int) -> tuple[float, Predictor]:
@@ -157,7 +159,11 @@ def main() -> None:
         first, second = int(0.7 * len(every)), int(0.8 * len(every))
         predict = contestants[model](every[:first], seed, squared=not real)
         found = distances(predict, every[second:] if split == "test" else every[first:second])
-        figures = {"rmse": np.sqrt(np.mean(found**2)), "mean": found.mean(), "median": np.median(found)}
+        figures = {
+            "rmse": np.sqrt(np.mean(found**2)),
+            "mean": found.mean(),
+            "median": np.median(found),
+        }
         return {name: float(value) for name, value in figures.items()}
 
     runs = itertools.product(options.tracks, options.models, options.seeds)

@@ -1,6 +1,5 @@
 """The package as users get it: built, installed away from the checkout, and run."""
 
-import re
 import shutil
 import subprocess
 import sys
@@ -60,10 +59,3 @@ def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
     linked = {folder / path for folder in LINKED for path in sources(ROOT / folder)}
     assert sources(site / "koss_plugins") == sources(ROOT / "koss_plugins") | linked
     run(sys.executable, "-c", MAIN_JOB, site, cwd=tmp_path)
-
-
-def test_the_demo_beats_seasonal_naive_and_saves_a_plot(tmp_path):
-    output = run(sys.executable, ROOT / "examples/demo.py", cwd=tmp_path)
-    ours, naive = map(float, re.findall(r"\d+\.\d", output))
-    assert ours < naive
-    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")

@@ -121,7 +121,10 @@ def tune(
         raise TypeError(f"model must be a KOSSModel or TimeProModel instance, got {model!r}")
     check_integer("num_samples", num_samples, 1)
     targets = _as_list(series)
-    given = {"past_covariates": past_covariates, "future_covariates": future_covariates}
+    given: dict[str, Any] = {
+        "past_covariates": past_covariates,
+        "future_covariates": future_covariates,
+    }
     covariates = {k: _as_list(x, len(targets)) for k, x in given.items() if x is not None}
     ahead, shortest = model.output_chunk_shift + model.output_chunk_length, min(map(len, targets))
     val_size = max(ahead, shortest // 5) if val_size is None else val_size

@@ -56,6 +56,8 @@ class StagedAuto(BaseAuto):
 
     model_class: ClassVar[Any]
     config: Any
+    optuna_options: Any
+    failures: list[str]
 
     def __init__(
         self,
@@ -137,7 +139,9 @@ class StagedAuto(BaseAuto):
             size = max(1, min(_LOOKBACK_IN_HORIZONS * self.h, room))
             fixed = {"h": self.h, "loss": self.loss, "valid_loss": self.valid_loss}
             fixed |= {"n_series": self.n_series} if self.MULTIVARIATE else {}
-            self._update_config(self._config_for(size, self.backend, self.n_series, history), **fixed)
+            self._update_config(
+                self._config_for(size, self.backend, self.n_series, history), **fixed
+            )
         elif isinstance(self.config, dict) and isinstance(self.config.get("lags"), UnseenLags):
             size = self.config["input_size"]
             size = min(getattr(size, "categories", [getattr(size, "lower", size)]))

@@ -75,7 +75,10 @@ def plot_stages(trials: pd.DataFrame) -> "Figure":
         earlier = trials[trials["trial"] < rows["trial"].min()]
         start = earlier.nsmallest(1, "score")
         continuous = pd.api.types.is_float_dtype(trials[name]) and trials[name].min() > 0
-        groups = {"start of the stage": (start, "k*"), "finished": (rows.dropna(subset="score"), "o")}
+        groups = {
+            "start of the stage": (start, "k*"),
+            "finished": (rows.dropna(subset="score"), "o"),
+        }
         for label, (group, style) in groups.items():
             x = group[name] if continuous else group[name].map(_label)
             axes.plot(x, group["score"], style, label=label, markersize=8)

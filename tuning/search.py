@@ -155,7 +155,9 @@ def run_search(
             reuse_actors=True,  # a new worker spends longer importing than training
             trial_dirname_creator=lambda trial: trial.trial_id,  # Windows limits a path's length
         )
-        tuner = tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run_config)
+        tuner = tune.Tuner(
+            trainable, param_space=space, tune_config=settings, run_config=run_config
+        )
     # Left alone, Ray saves a search's state so seldom that a kill would lose finished trials.
     with patch.dict(os.environ, {"TUNE_GLOBAL_CHECKPOINT_S": "0"} if run_config.name else {}):
         results = tuner.fit()

@@ -76,7 +76,10 @@ class StagedSampler(BaseSampler):
             points = [{name: self.baseline[name] for name in stage}]
             while len(points) <= count:
                 for shares in cube.random(count):
-                    point = {n: _at(distributions[n], float(s)) for n, s in zip(stage, shares, strict=True)}
+                    point = {
+                        n: _at(distributions[n], float(s))
+                        for n, s in zip(stage, shares, strict=True)
+                    }
                     points += [point] * (point not in points)
             self.plan += points[1 : count + 1]
             self.stage_of += [number] * count
@@ -92,7 +95,9 @@ class StagedSampler(BaseSampler):
         """Whether the next trial has to know how a running one ends. The first stage needn't."""
         trials = study.get_trials(deepcopy=False)
         stage = self.stage_of[len(trials) % len(self)]
-        return stage > 1 and any(t.state == TrialState.RUNNING and self._stage(t) < stage for t in trials)
+        return stage > 1 and any(
+            t.state == TrialState.RUNNING and self._stage(t) < stage for t in trials
+        )
 
     def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, Any]:
         return {}

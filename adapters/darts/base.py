@@ -51,7 +51,9 @@ class DartsAdapter(MixedCovariatesTorchModel):
         self._check_arguments(arguments)
 
         trainer = arguments.get("pl_trainer_kwargs") or {}
-        self.counts_steps = not ("n_epochs" in arguments or {"max_epochs", "max_steps"} & {*trainer})
+        self.counts_steps = not (
+            "n_epochs" in arguments or {"max_epochs", "max_steps"} & {*trainer}
+        )
         if not self.counts_steps and arguments["max_steps"] != self.config_class.recipe.max_steps:
             raise ValueError("max_steps and n_epochs both set the length of training; give one")
         self.has_batch_size = "batch_size" in arguments

@@ -38,6 +38,9 @@ class DartsModule(PLForecastingModule):
     periods keep their meaning. Nothing is known about those steps, and no loss sees them.
     """
 
+    likelihood: Any
+    optimizer_cls: Any
+
     def __init__(
         self,
         config_class: type[NetworkConfig],
@@ -57,7 +60,9 @@ class DartsModule(PLForecastingModule):
         shapes = Shapes(
             self.input_chunk_length,
             self.output_chunk_shift + self.output_chunk_length,
-            *(widths[f"{kind}_covariates"] for kind in ("past", "future", "static")),
+            widths["past_covariates"],
+            widths["future_covariates"],
+            widths["static_covariates"],
             extras=0 if self.likelihood is None else self.likelihood.num_parameters,
             series=self.n_targets,
         )
@@ -89,7 +94,8 @@ class DartsModule(PLForecastingModule):
             ahead = self._with_skipped_steps(future[..., length:])
             future = torch.cat([future[..., :length], ahead], -1)
         covariates = (
-            x if x is None else x.expand(batch, series, *x.shape[2:]) for x in (past, future, static)
+            x if x is None else x.expand(batch, series, *x.shape[2:])
+            for x in (past, future, static)
         )
         window = Window(values, ~values.isnan(), *covariates)
         names = (self.names.get(f"{kind}_covariates", ()) for kind in ("past", "future"))

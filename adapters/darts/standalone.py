@@ -19,7 +19,7 @@ class _Standalone(Standalone):
     def __init__(self, module: DartsModule) -> None:
         shapes, names = module.network.shapes, module.names
         widths = shapes.past_features, shapes.future_features, shapes.static_features
-        covariates = {
+        covariates: dict[str, Any] = {
             kind: names.get(f"{kind}_covariates", [str(i) for i in range(width)])
             for kind, width in zip(("past", "future", "static"), widths, strict=True)
         }
@@ -37,7 +37,9 @@ class _Standalone(Standalone):
         module = self._module[0]
         prediction = module.prediction(self.network(self.window(inputs)))
         if module.likelihood is not None:
-            prediction = module.likelihood.predict_likelihood_parameters(prediction).view_as(prediction)
+            prediction = module.likelihood.predict_likelihood_parameters(prediction).view_as(
+                prediction
+            )
         return prediction.transpose(1, 2).to(self.dtype)
 
 
@@ -80,12 +82,16 @@ class HostFitted(Fitted):
 
         standalone, found = self.standalone(), []
         for position, target in enumerate(targets):
-            names = [c if len(targets) == 1 else f"{c} of series {position}" for c in target.components]
+            names = [
+                c if len(targets) == 1 else f"{c} of series {position}" for c in target.components
+            ]
             covariates = (s and _beside(s[position], target) for s in sources.values())
             static = target.static_covariates_values() if standalone.layout.static else None
-            inputs = _rows(target.values()), *covariates, static
-            sized = (
-                x if x is None else torch.as_tensor(x).to(standalone.dtype).expand(len(names), *x.shape[1:])
+            inputs: Any = _rows(target.values()), *covariates, static
+            sized: Any = (
+                x
+                if x is None
+                else torch.as_tensor(x).to(standalone.dtype).expand(len(names), *x.shape[1:])
                 for x in inputs
             )
             found.append(History(standalone, names, target.time_index, Inputs(*sized)))

@@ -8,8 +8,15 @@ from neuralforecast.tsdataset import TimeSeriesDataset
 from torch import Tensor
 
 from koss_plugins.adapters.neuralforecast.arguments import sort_arguments
-from koss_plugins.adapters.neuralforecast.caller import is_scoring_conformity, with_unscaled_controls
-from koss_plugins.adapters.neuralforecast.data_checks import check_targets, check_histories, check_values
+from koss_plugins.adapters.neuralforecast.caller import (
+    is_scoring_conformity,
+    with_unscaled_controls,
+)
+from koss_plugins.adapters.neuralforecast.data_checks import (
+    check_histories,
+    check_targets,
+    check_values,
+)
 from koss_plugins.adapters.neuralforecast.outputs import count_extras, has_units
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes

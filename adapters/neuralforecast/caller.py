@@ -29,7 +29,7 @@ def with_unscaled_controls(dataset: Any, columns: dict[str, str]) -> Any:
     """A copy of `dataset` in which `local_scaler_type` is undone for the control columns."""
     caller = _caller() if columns else {}
     scalers = getattr(caller.get("self"), "scalers_", {})
-    done = getattr(dataset, "unscaled_columns", set())
+    done: set[str] = getattr(dataset, "unscaled_columns", set())
     wanted = set(columns.values()) & scalers.keys() - done
     if not wanted:
         return dataset

@@ -48,7 +48,9 @@ def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon ser
     if not extras.shape[-1]:
         return location
     if hasattr(loss, "quantiles"):
-        return forecast.quantiles()[..., loss.quantiles.argsort().argsort()].movedim(2, 1).flatten(2)
+        return (
+            forecast.quantiles()[..., loss.quantiles.argsort().argsort()].movedim(2, 1).flatten(2)
+        )
     return (location[..., None] + unit[..., None] * extras).flatten(2)
 
 

@@ -74,7 +74,10 @@ class _Standalone(Standalone):
     def _batch(self, inputs: Inputs) -> dict[str, Any]:
         model, layout = self._model[0], self.layout
         ahead = (0, layout.horizon)
-        columns = {self.target: pad(inputs.y, ahead), _MASK: pad(1.0 - inputs.y.isnan().float(), ahead)}
+        columns = {
+            self.target: pad(inputs.y, ahead),
+            _MASK: pad(1.0 - inputs.y.isnan().float(), ahead),
+        }
         if inputs.past is not None:
             columns |= zip(layout.past, pad(inputs.past, ahead).unbind(2), strict=True)
         if inputs.future is not None:
@@ -87,7 +90,9 @@ class _Standalone(Standalone):
 
         static = None
         if inputs.static is not None:
-            named = zip(layout.static, inputs.static.flatten(0, 1)[..., None].unbind(1), strict=True)
+            named = zip(
+                layout.static, inputs.static.flatten(0, 1)[..., None].unbind(1), strict=True
+            )
             own = self.static_scalers
             static = torch.cat([own[k].transform(x) if k in own else x for k, x in named], dim=1)
         windows = {
@@ -203,14 +208,18 @@ class HostFitted(Fitted):
             longest = max(group, key=lambda i: borders[i + 1] - borders[i])
             axis = times[borders[longest] : borders[longest + 1]]
             parts = (temporal[borders[i] : borders[i + 1]].T for i in group)
-            values = torch.stack([pad(x, (len(axis) - x.shape[1], 0), value=torch.nan) for x in parts])
+            values = torch.stack(
+                [pad(x, (len(axis) - x.shape[1], 0), value=torch.nan) for x in parts]
+            )
             past, future = (
                 values[:, dataset.temporal_cols.get_indexer(kind)] if kind else None
                 for kind in (model.layout.past, model.layout.future)
             )
             static = None
             if model.layout.static:
-                static = dataset.static[group][:, dataset.static_cols.get_indexer(model.layout.static)]
+                static = dataset.static[group][
+                    :, dataset.static_cols.get_indexer(model.layout.static)
+                ]
             inputs = Inputs(values[:, dataset.y_idx], past, future, static)
             found.append(History(model, names, axis, inputs))
         return found

@@ -153,5 +153,7 @@ class BatchTranslator(LazyWindows, BaseModel):
         drawn = torch.randperm(len(usable))[:most]
         windows = self._sample_windows(every, static, static_cols, columns, drawn, usable)
         sample = self.network_batch(windows, batch["y_idx"])
-        available = len(usable) * self.n_series * self.step_size * len(dataset) / len(batch["temporal"])
+        available = (
+            len(usable) * self.n_series * self.step_size * len(dataset) / len(batch["temporal"])
+        )
         return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0, available

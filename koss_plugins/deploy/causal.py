@@ -15,30 +15,50 @@ from torch import Tensor
 from koss_plugins._shapes import Float
 from koss_plugins.deploy.gain_table import INNOVATION_CELLS, SPREAD_CELLS
 from koss_plugins.layers.filter import ObservationFilter
-from koss_plugins.ops import linear_scan
 from koss_plugins.ops._observation_filter.reference import INITIAL_SPREAD, PRIOR_LIMIT
 
 _LEAST_VARIANCE = 1e-60
+# Past the first few values, up to two outliers in a row count as this many deviations. A spike
+# would otherwise shift every later value, while a third outlier is taken for a new level.
+_SETTLED, _OUTLIERS_IN_A_ROW, _OUTLIER = 8, 2, 4.0
+
+# The places in a stream's state. Its recent filtered values follow them.
+STEPS, _COUNT, _MEAN, _VARIANCE, _OUTLIERS, _LEVEL, _TREND, _SPREAD, _RECENT = range(9)
+
+
+@numba.njit(cache=True, inline="always")
+def _frame(state: np.ndarray, x: float, memory: float) -> tuple[float, float]:
+    """The running mean and deviation, after `x`."""
+    if not math.isnan(x):
+        state[_COUNT] += 1
+        share, change = 1 / min(state[_COUNT], memory), x - state[_MEAN]
+        limit = _OUTLIER * math.sqrt(state[_VARIANCE])
+        is_outlier = state[_COUNT] > _SETTLED and abs(change) > limit > 0
+        state[_OUTLIERS] = is_outlier * (state[_OUTLIERS] + 1)
+        if 0 < state[_OUTLIERS] <= _OUTLIERS_IN_A_ROW:
+            change = math.copysign(limit, change)
+        state[_MEAN] += share * change
+        state[_VARIANCE] = (1 - share) * (state[_VARIANCE] + share * change**2)
+    return state[_MEAN], math.sqrt(state[_VARIANCE] + _LEAST_VARIANCE)
+
+
+@numba.njit(cache=True)
+def _frames(x: np.ndarray, memory: float) -> np.ndarray:
+    state, found = np.zeros(_RECENT), np.empty((2, len(x)))
+    for t in range(len(x)):
+        found[0, t], found[1, t] = _frame(state, x[t], memory)
+    return found
 
 
 def filter_series(
-    layer: ObservationFilter, memory: int, x: Tensor, dt: Tensor, lower: Tensor, upper: Tensor
+    layer: ObservationFilter, memory: int, x: Float[Tensor, " time"], *controls: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The estimate, the gain and the innovation of float64 (batch, time) values, with NaN gaps."""
+    """The estimate, gain and innovation of float64 values. `controls` are dt and the bounds."""
     seen = ~x.isnan()
-    count = seen.cumsum(1)
-    share = seen / count.clamp(1, memory).to(x.dtype)
-    x = x.nan_to_num()
-    mean = linear_scan(1 - share, share * x)
-    step = x - torch.nn.functional.pad(mean, (1, -1))
-    scale = (linear_scan(1 - share, (1 - share) * share * step**2) + _LEAST_VARIANCE).sqrt()
-    found = layer.causal((x - mean) / scale, seen, dt, lower, upper)
-    estimate = torch.where(count > 0, mean + scale * found.values, torch.nan)
-    return estimate, found.gain, scale * found.innovation
-
-
-# The places in a stream's state. Its recent filtered values follow them.
-STEPS, _COUNT, _MEAN, _VARIANCE, _LEVEL, _TREND, _SPREAD, _RECENT = range(8)
+    mean, scale = torch.from_numpy(_frames(x.numpy(), float(memory)))
+    found = layer.causal(*(column[None] for column in ((x - mean) / scale, seen, *controls)))
+    estimate = torch.where(seen.cumsum(0) > 0, mean + scale * found.values[0], torch.nan)
+    return estimate, found.gain[0], scale * found.innovation[0]
 
 
 class Weights(NamedTuple):
@@ -90,14 +110,9 @@ def step(
     lower: float,
     upper: float,
 ) -> tuple[float, float, float]:
-    """One column of `filter_series`. It updates `state`."""
+    """One step of `filter_series`. It updates `state`."""
     seen, t, recent = not math.isnan(x), int(state[STEPS]), state[_RECENT:]
-    if seen:
-        state[_COUNT] += 1
-        share, change = 1 / min(state[_COUNT], rates[6]), x - state[_MEAN]
-        state[_MEAN] += share * change
-        state[_VARIANCE] = (1 - share) * (state[_VARIANCE] + share * change**2)
-    mean, scale = state[_MEAN], math.sqrt(state[_VARIANCE] + _LEAST_VARIANCE)
+    mean, scale = _frame(state, x, rates[6])
 
     trend = state[_TREND] * math.exp(-rates[1] * dt)
     level = state[_LEVEL] * math.exp(-rates[0] * dt) + dt * trend

@@ -66,7 +66,9 @@ class Stream:
         self._state = self._weights.initial_state()
         self._rows = np.full((self.layout.input_size, 1 + len(self._columns)), np.nan)
         self._count = 0
-        step(self._state.copy(), *self._weights, 0.0, 1.0, 0.0, 1.0)  # compile now, not in real time
+        step(
+            self._state.copy(), *self._weights, 0.0, 1.0, 0.0, 1.0
+        )  # compile now, not in real time
 
     def _numbers(self, given: Mapping[str, Any], names: Sequence[str]) -> list[float]:
         if given.keys() != set(names):
@@ -103,7 +105,10 @@ class Stream:
         return rows, steps / rows, float(lower), float(upper), row
 
     def update(
-        self, value: float | None, dt: float | None = None, covariates: Mapping[str, Any] = _NO_COVARIATES
+        self,
+        value: float | None,
+        dt: float | None = None,
+        covariates: Mapping[str, Any] = _NO_COVARIATES,
     ) -> Estimate:
         """Take in the next observation. If it is refused, the stream is as it was.
 
@@ -133,7 +138,7 @@ class Stream:
         dt: Iterable[float] | None = None,
         covariates: Mapping[str, Iterable[Any]] = _NO_COVARIATES,
     ) -> pd.DataFrame:
-        """What a new stream would return for each of `values`, all at once. This one is left alone."""
+        """What a new stream would return for each of `values`, all at once."""
         x = [self._number("a value", value) for value in values]
         columns = {name: list(column) for name, column in covariates.items()}
         intervals = [None] * len(x) if dt is None else list(dt)
@@ -145,12 +150,15 @@ class Stream:
         ]
         counts, *per_row = torch.tensor(controls, dtype=torch.float64).T
         own = counts.long().cumsum(0) - 1
-        expanded = torch.full((1, int(own[-1]) + 1), torch.nan, dtype=torch.float64)
-        expanded[0, own] = torch.tensor(x, dtype=torch.float64)
-        repeated = (column.repeat_interleave(counts.long())[None] for column in per_row)
+        expanded = torch.full((int(own[-1]) + 1,), torch.nan, dtype=torch.float64)
+        expanded[own] = torch.tensor(x, dtype=torch.float64)
+        repeated = (column.repeat_interleave(counts.long()) for column in per_row)
         found = filter_series(self._filter, self.layout.input_size, expanded, *repeated)
         return pd.DataFrame(
-            {name: column[0, own].numpy() for name, column in zip(Estimate._fields, found, strict=True)},
+            {
+                name: column[own].numpy()
+                for name, column in zip(Estimate._fields, found, strict=True)
+            },
             index=values.index if isinstance(values, pd.Series) else None,
         )
 
@@ -165,12 +173,21 @@ class Stream:
         rows = np.roll(self._rows, -self._count, axis=0).T
         if np.isnan(rows[0]).all():
             raise ValueError(f"the last {layout.input_size} steps hold no observation")
-        if {name: len(x) for name, x in future.items()} != dict.fromkeys(layout.future, layout.horizon):
+        if {name: len(x) for name, x in future.items()} != dict.fromkeys(
+            layout.future, layout.horizon
+        ):
             raise ValueError(f"future must hold {layout.horizon} values of each of {layout.future}")
         ahead = [[self._number(name, x) for x in future[name]] for name in layout.future]
         past, known = np.split(rows[1:], [len(layout.past)])
-        parts = rows[0], past, np.hstack([known, np.reshape(ahead, (-1, layout.horizon))]), self._static
-        tensors = (torch.tensor(x, dtype=self._model.dtype)[None, None] if len(x) else None for x in parts)
+        parts = (
+            rows[0],
+            past,
+            np.hstack([known, np.reshape(ahead, (-1, layout.horizon))]),
+            self._static,
+        )
+        tensors: Any = (
+            torch.tensor(x, dtype=self._model.dtype)[None, None] if len(x) else None for x in parts
+        )
         steps = pd.RangeIndex(1, layout.horizon + 1, name="step") + layout.shift
         return pd.DataFrame(self._model(Inputs(*tensors))[0, 0].numpy(), steps, layout.outputs)
 
@@ -186,7 +203,9 @@ class Stream:
         with np.load(path) as saved:
             own = self._weights._asdict().items()
             same = all(
-                name in saved and saved[name].shape == x.shape and np.allclose(saved[name], x, atol=1e-6)
+                name in saved
+                and saved[name].shape == x.shape
+                and np.allclose(saved[name], x, atol=1e-6)
                 for name, x in own
             )
             if not same or saved["rows"].shape != self._rows.shape:

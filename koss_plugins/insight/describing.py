@@ -24,7 +24,9 @@ class Insight(dict[str, pd.DataFrame]):
         if name not in self:
             raise KeyError(f"there is no table {name!r}; there are {list(self)}")
         table = self[name]
-        for column in table.columns.intersection(["series", "source"]) if series is not None else ():
+        for column in (
+            table.columns.intersection(["series", "source"]) if series is not None else ()
+        ):
             table = table[table[column].isin(_known(series, table[column].unique()))]
         return PLOTS[name](table)
 

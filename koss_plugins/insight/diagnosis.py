@@ -74,7 +74,9 @@ def _phase(found: _Forecasts) -> tuple[float, int]:
         return math.nan, 0
     middle = found.actual[:, reach:-reach]
     errors = {
-        late: float((found.forecast[:, reach + late :][:, : middle.shape[1]] - middle).abs().nanmean())
+        late: float(
+            (found.forecast[:, reach + late :][:, : middle.shape[1]] - middle).abs().nanmean()
+        )
         for late in range(-reach, reach + 1)
     }
     best = min(errors, key=errors.__getitem__)
@@ -97,7 +99,9 @@ def _instability(losses: list[float]) -> float:
         return math.nan
     level = pd.Series(losses).rolling(block).median().dropna()
     noise = np.median(np.abs(np.diff(losses[-4 * block :])))
-    return float((level - np.minimum(level.cummin(), np.median(losses[:3]))).max() / max(noise, 1e-30))
+    return float(
+        (level - np.minimum(level.cummin(), np.median(losses[:3]))).max() / max(noise, 1e-30)
+    )
 
 
 def _unused_period(histories: list[History], found: _Forecasts, held_out: int) -> tuple[float, int]:
@@ -139,24 +143,36 @@ def diagnose(histories: list[History], fitted: Fitted, held_out: int) -> pd.Data
 
     shifted, late = _phase(judged)
     timing = (
-        f"The forecast is {abs(late)} steps {'late' if late > 0 else 'early'}: the cycle has changed "
-        "since the fit. Fit on recent data, with refit=True or retrain=True in a backtest."
+        f"The forecast is {abs(late)} steps {'late' if late > 0 else 'early'}: the cycle has "
+        "changed. Fit on recent data, with refit=True or retrain=True in a backtest."
     )
     flat, period = _unused_period(histories, judged, held_out)
-    overfit = unseen.against_linear - 1 if len(unseen.actual) else math.nan
+    overfit = unseen.against_linear - 1 if len(unseen.actual) * len(trained_on.actual) else math.nan
     if trained_on.against_linear >= unseen.against_linear:
         overfit = min(overfit, 0)
     rows = [
         ("phase shift", shifted, 0.15, timing),
-        ("ringing", _ringing(judged), 0.07, "Lower max_steps: the zigzag is noise that was learned."),
+        (
+            "ringing",
+            _ringing(judged),
+            0.07,
+            "Lower max_steps: the zigzag is noise that was learned.",
+        ),
         ("unstable loss", _instability(fitted.train_losses), 6, "Lower learning_rate tenfold."),
         ("overfitting", overfit, 0.05, "Lower max_steps, or stop early on a validation part."),
-        ("flat forecast", flat, 0.1, f"Raise {lookback} to {2 * period}, two of the data's periods."),
+        (
+            "flat forecast",
+            flat,
+            0.1,
+            f"Raise {lookback} to {2 * period}, two of the data's periods.",
+        ),
     ]
     if isinstance(network, TimeProNetwork) and network.config.time_branch:
         advice = "Raise learning_rate or max_steps: the lag weights are still where they started."
         several = len(network.lag_windows.lags) > 1
-        rows.append(("idle lag weights", _evenness(histories[0]) if several else math.nan, 0.9, advice))
+        rows.append(
+            ("idle lag weights", _evenness(histories[0]) if several else math.nan, 0.9, advice)
+        )
     table = pd.DataFrame(rows, columns=["sign", "measure", "limit", "advice"])
     table.insert(3, "found", table["measure"] > table["limit"])
     return table.assign(advice=table["advice"].where(table["found"], ""))

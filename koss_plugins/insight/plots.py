@@ -43,7 +43,9 @@ def _filter(table: pd.DataFrame) -> "Figure":
         doubted = rows[(rows["gain"] < 0.5) & rows["observed"].notna()]
         top.plot(rows["time"], rows["observed"], ".", color="0.55", markersize=4, label="observed")
         top.plot(rows["time"], rows["filtered"], linewidth=1.2, label="filtered")
-        top.plot(doubted["time"], doubted["observed"], "o", mfc="none", color="C3", label="distrusted")
+        top.plot(
+            doubted["time"], doubted["observed"], "o", mfc="none", color="C3", label="distrusted"
+        )
         gaps = {"where": rows["observed"].isna(), "transform": top.get_xaxis_transform()}
         top.fill_between(rows["time"], 0, 1, **gaps, color="C1", alpha=0.15, lw=0, label="missing")
         top.set_title(literal(name), loc="left")
@@ -117,10 +119,12 @@ def _lines(by_time: pd.DataFrame, title: str, what: str) -> "Figure":
     figure = new_figure(9, 3.8)
     axes = figure.subplots()
     heaviest = by_time.mean().nlargest(_MOST_LINES).index
-    lines = axes.plot(by_time.index, by_time[heaviest])
+    # Weights swing with the phase of each window, which would hide their drift.
+    smoothed = by_time[heaviest].rolling(1 + len(by_time) // 10, min_periods=1, center=True).mean()
+    lines = axes.plot(by_time.index, smoothed)
     # Given as a list, a name that starts with an underscore is still shown.
     figure.legend(lines, list(map(literal, heaviest)), title=title, loc="outside right upper")
-    axes.set(ylabel=what, ylim=(0, None))
+    axes.set(ylabel=f"{what}, smoothed", ylim=(0, None))
     if len(heaviest) < by_time.shape[1]:
         axes.set_title(f"the {len(heaviest)} heaviest of {by_time.shape[1]}", loc="left", size=9)
     _short_dates(axes, by_time.index.to_series())
@@ -143,7 +147,9 @@ def _horizon(table: pd.DataFrame) -> "Figure":
     figure = new_figure(7, 3.6)
     axes, width = figure.subplots(), 0.8 / errors.shape[1]
     at = np.arange(len(errors))
-    bars = [axes.bar(at + i * width, errors[name], width) for i, name in enumerate(errors)]
+    bars: list[Any] = [
+        axes.bar(at + i * width, errors[name], width) for i, name in enumerate(errors)
+    ]
     for group in bars:
         axes.bar_label(group, fmt="%.3g", fontsize=8)
     axes.set_xticks(at + 0.4 - width / 2, list(errors.index))

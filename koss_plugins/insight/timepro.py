@@ -51,7 +51,10 @@ def _tables_of(history: History, chosen: set[Any], rows: int) -> dict[str, pd.Da
             lags = history.model.network.lag_windows.lags.tolist()
             axes = {"series": names, "signal": ["own", "mixed"][: weights.shape[2]], "lag": lags}
         timed = {"time": history.times[ends.numpy() - 1]} | axes
-        for key, labels, x in ((kind, axes, weights.mean(0)), (f"{kind}_over_time", timed, weights)):
+        for key, labels, x in (
+            (kind, axes, weights.mean(0)),
+            (f"{kind}_over_time", timed, weights),
+        ):
             index = pd.MultiIndex.from_product(list(labels.values()), names=list(labels))
             tables[key] = pd.DataFrame({"weight": x.flatten().numpy()}, index).reset_index()
     return tables

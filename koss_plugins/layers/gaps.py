@@ -8,7 +8,7 @@ from koss_plugins._shapes import Bool, Float
 from koss_plugins.ops import is_exporting
 
 _REACH = 512  # steps, each way
-_PACE = 10.0  # the adjustments are stored divided by this, to move far in a short fit
+_PACE = 20.0  # the adjustments are stored divided by this, to move far in a short fit
 
 
 class GapFiller(nn.Module):

@@ -61,7 +61,11 @@ class Head(nn.Module):
         self.register_buffer("typical_scale", torch.ones(()))
         with torch.no_grad():
             # The forecast starts as the shortcut's.
-            for start in (self.output.bias, self.output.weight[:horizon], *self.stretch.parameters()):
+            for start in (
+                self.output.bias,
+                self.output.weight[:horizon],
+                *self.stretch.parameters(),
+            ):
                 start.zero_()
             self.output.weight[horizon:] *= 0.02  # not 0, or a mixture's parts would stay equal
 

@@ -122,7 +122,9 @@ class Network(nn.Module):
     restraint: Tensor
     """The weight of the penalty on leaving the linear shortcut."""
 
-    def __init__(self, config: NetworkConfig, shapes: Shapes, lags: Lags, echo: bool = True) -> None:
+    def __init__(
+        self, config: NetworkConfig, shapes: Shapes, lags: Lags, echo: bool = True
+    ) -> None:
         super().__init__()
         check_integer("input_size", shapes.input_size, 1, LONGEST_WINDOW)
         check_integer("the horizon", shapes.horizon, 1, LONGEST_WINDOW)

@@ -20,7 +20,7 @@ from koss_plugins.networks.validation import check_choice, check_integer, check_
 from koss_plugins.networks.window import Forecast, Shapes, Window
 
 _SURPRISE_WEIGHT = 0.05
-_GAP_SHARE = 0.4  # of a filled value; the rest is the filter's
+_GAP_SHARE = 0.85  # of a filled value; the rest is the filter's
 _SPIKED_WINDOWS, _SPIKED_STEPS, _SPIKE_SIZES = 0.15, 0.02, (4, 12)
 
 
@@ -182,7 +182,9 @@ class KOSSNetwork(Network):
         if not count or lower == upper or (not isinstance(lower, str) and lower > 0.5):
             return window
         x, rest = window.values[:count], window.values[count:]
-        sizes = torch.empty_like(x).uniform_(*_SPIKE_SIZES) * standardise(x, window.mask[:count]).scale
+        sizes = (
+            torch.empty_like(x).uniform_(*_SPIKE_SIZES) * standardise(x, window.mask[:count]).scale
+        )
         draw = torch.rand_like(x) / _SPIKED_STEPS
         spikes = sizes * (draw < 1) * (draw - 0.5).sign()
         return window._replace(values=torch.cat([x + spikes.detach(), rest]))

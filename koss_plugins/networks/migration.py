@@ -8,7 +8,15 @@ from torch import Tensor
 FORMAT_VERSION = 2
 
 # Each of these adds nothing to a forecast while it is zero.
-_NEW_IN_2 = ("gaps.", "extrapolation.", "head.recent.", "head.scale", "head.deeper.", "head.stretch.", "head.echo.")
+_NEW_IN_2 = (
+    "gaps.",
+    "extrapolation.",
+    "head.recent.",
+    "head.scale",
+    "head.deeper.",
+    "head.stretch.",
+    "head.echo.",
+)
 
 
 def migrate(saved: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> None:

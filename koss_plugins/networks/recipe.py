@@ -49,7 +49,9 @@ class Recipe:
         """Left as None, it falls as windows get wider, so that a step's cost stays about even."""
         return self.windows_batch_size or max(8, 64 // series)
 
-    def optimizer(self, model: nn.Module, fused: bool = False, **options: Any) -> torch.optim.Optimizer:
+    def optimizer(
+        self, model: nn.Module, fused: bool = False, **options: Any
+    ) -> torch.optim.Optimizer:
         """Only the weights of linear layers decay: state parameters, gains and biases don't."""
         options = {"lr": self.learning_rate, "fused": fused or None} | options
         decay = options.pop("weight_decay", self.weight_decay)

@@ -51,7 +51,9 @@ class Window(NamedTuple):
         if absent := sorted(columns[field] for field in columns.keys() - found):
             raise ValueError(f"the control columns {absent} are not among the named covariates")
         if self.future is not None and columns.get("dt") in future:
-            found["dt_ahead"] = self.future[:, :, future.index(columns["dt"]), self.values.shape[-1] :]
+            found["dt_ahead"] = self.future[
+                :, :, future.index(columns["dt"]), self.values.shape[-1] :
+            ]
         return self._replace(**found)
 
 

@@ -102,7 +102,9 @@ def test_static_covariates_tell_series_apart(cls, layout):
         return mae(backtest(fitted, given, **options), given)
 
     assert error(series[-1]) < 0.4  # of 0.8
-    assert error(series[-1].with_static_covariates(-series[-1].static_covariates)) > error(series[-1])
+    assert error(series[-1].with_static_covariates(-series[-1].static_covariates)) > error(
+        series[-1]
+    )
 
 
 def test_static_covariates_can_be_left_out(cls, fitted):
@@ -117,7 +119,10 @@ def test_encoders_reach_the_network(cls):
     settings = {"input_chunk_length": 2, "max_steps": 120, "learning_rate": 5e-3}
     target += as_series(0.3 * (-1.0) ** np.arange(600))
     plain, encoded = (
-        mae(backtest(model(cls, add_encoders=encoders, **settings).fit(target[:500]), target), target)
+        mae(
+            backtest(model(cls, add_encoders=encoders, **settings).fit(target[:500]), target),
+            target,
+        )
         for encoders in (None, {"cyclic": {"future": ["hour"]}})
     )
     assert encoded < 0.7 * plain
@@ -129,7 +134,6 @@ def test_steps_without_weight_teach_nothing(cls):
     fitted = model(cls, max_steps=100, learning_rate=0.01)
     fitted.fit(as_series(2.0 * high), sample_weight=as_series(~high))
     assert stacked(backtest(fitted, as_series(2.0 * high))).mean() < 0.6
-
 
 
 def test_a_shifted_output_chunk(cls):
@@ -197,7 +201,9 @@ def test_shap_values_point_at_the_lag_that_matters(cls):
         y[t] = 0.9 * y[t - 3] + random.normal()
     series = as_series(y, ["y"])
     fitted = model(cls, input_chunk_length=4, output_chunk_length=1).fit(series)
-    explainer = ShapExplainer(fitted, background_series=series[:16], batch_size=4096, shap_method="kernel")
+    explainer = ShapExplainer(
+        fitted, background_series=series[:16], batch_size=4096, shap_method="kernel"
+    )
     values = explainer.explain(series[100:108]).get_explanation(1).to_dataframe()
     assert values.abs().mean().idxmax() == "y_target_lag-3"
 

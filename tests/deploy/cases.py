@@ -86,5 +86,7 @@ def case(name):
         settings = {"loss": DistributionLoss("Normal", return_params=True), "scaler_type": "revin"}
         return _of_neuralforecast(TimePro, None, slice(-2, None), **settings)
     if name == "KOSSModel":
-        return _of_darts(KOSSModel, np.float64, likelihood=GaussianLikelihood(), gain_bounds=(0.1, 1))
+        return _of_darts(
+            KOSSModel, np.float64, likelihood=GaussianLikelihood(), gain_bounds=(0.1, 1)
+        )
     return _of_darts(TimeProModel, np.float32, differencing=True)

@@ -105,7 +105,9 @@ def test_a_shifted_output_and_a_gain_table(tmp_path):
     fitted.fit(in_darts.waves()["b"][:240], future_covariates=known)
     export(fitted, tmp_path / "model.pt", gain_table=True)
     y, future = in_darts.waves()["b"].values()[204:240, 0], known.values()[np.r_[204:240, 242:248]]
-    found = torch.jit.load(tmp_path / "model.pt")(torch.tensor(y)[None, None], torch.tensor(future).T[None, None])
+    found = torch.jit.load(tmp_path / "model.pt")(
+        torch.tensor(y)[None, None], torch.tensor(future).T[None, None]
+    )
     error = np.abs(found.numpy().ravel() - fitted.predict(H).values().ravel()).max()
     assert 0 < error < 2e-3
 

@@ -46,12 +46,12 @@ def test_later_values_change_no_estimate(forecaster):
 def test_a_stream_coasts_over_a_gap_rejects_a_spike_and_follows_a_shift(forecaster):
     truth = 50 + season(400) + 6 * (np.arange(400) >= 300)
     values = signal() + truth - 50 - season(400)
-    values[100:106], values[200] = np.nan, 58
+    values[100:106], values[200] = np.nan, 500
     found = run(Stream(forecaster), values)
     error = (found["value"] - truth).abs()
     assert error[100:106].max() < 0.4
     assert found["gain"][200] < 0.2 < found["gain"][150:200].min()
-    assert error[200:215].max() < 1
+    assert error[200:215].max() < 0.5
     assert error[304:].max() < 1
 
 
@@ -68,7 +68,9 @@ def test_skipped_steps_are_missing_steps(forecaster):
 def test_a_forecast_on_request_is_the_hosts(name):
     fitted, _, expected = case(name)
     stream = Stream(fitted, series=1, static={"size": 5})
-    columns = {"dt": cases.DT, "known": cases.KNOWN} | ({"day": cases.DAY} if name == "KOSS" else {})
+    columns = {"dt": cases.DT, "known": cases.KNOWN} | (
+        {"day": cases.DAY} if name == "KOSS" else {}
+    )
     found = [
         stream.update(cases.Y[1, t], covariates={k: x[t] for k, x in columns.items()})
         for t in range(300)
@@ -114,7 +116,9 @@ def test_a_refused_update_leaves_no_trace(forecaster, arguments, message):
     run(stream, signal(40))
     with pytest.raises(ValueError, match=message):
         stream.update(*arguments)
-    np.testing.assert_allclose(stream.update(50), stream.filter([*signal(40), 50]).iloc[-1], atol=1e-5)
+    np.testing.assert_allclose(
+        stream.update(50), stream.filter([*signal(40), 50]).iloc[-1], atol=1e-5
+    )
 
 
 def test_what_cant_stream_is_named(forecaster):

@@ -1,6 +1,7 @@
 """The tables show planted structure, under the user's own names and times."""
 
 import io
+import itertools
 
 import numpy as np
 import pandas as pd
@@ -98,7 +99,9 @@ def test_timepro_shows_a_driver_and_a_delay(host):
     own = insight["lag_weights"].query("signal == 'own'").groupby("lag")["weight"].mean()
     assert own.idxmax() == 9
     for name, keys in (("correlation", ["series", "source"]), ("lag_weights", ["series", "lag"])):
-        overall, timed = (insight[n].groupby(keys)["weight"].mean() for n in (name, f"{name}_over_time"))
+        overall, timed = (
+            insight[n].groupby(keys)["weight"].mean() for n in (name, f"{name}_over_time")
+        )
         np.testing.assert_allclose(overall, timed, atol=1e-5)
         assert set(NAMES) <= drawn_text(insight.plot(name))
     assert set(NAMES) <= drawn_text(insight.plot("correlation_over_time"))
@@ -117,7 +120,7 @@ def test_two_hundred_series_have_a_low_rank_matrix_and_readable_plots():
         figure.savefig(io.BytesIO())
         boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
         assert len(boxes) >= 20
-        assert not any(a.overlaps(b) for a, b in zip(boxes, boxes[1:], strict=False))
+        assert not any(a.overlaps(b) for a, b in itertools.pairwise(boxes))
     two = describe(forecaster, series=[7, 3])["correlation"]
     np.testing.assert_allclose(two["weight"], matrix[np.ix_([3, 7], [3, 7])].ravel(), atol=1e-6)
     with pytest.raises(ValueError, match=r"no series \['x'\]"):
@@ -142,7 +145,9 @@ def test_error_by_thirds_of_a_cross_validation_frame():
         insight = horizon_errors(given)
         table = insight["horizon"].query("model == 'planted' and series == 1")
         assert table["third"].tolist() == ["first", "middle", "last"]
-        np.testing.assert_allclose(table[["mae", "mse"]], [[1.5, 2.5], [3.5, 12.5], [5.5, 30.5]], 1e-5)
+        np.testing.assert_allclose(
+            table[["mae", "mse"]], [[1.5, 2.5], [3.5, 12.5], [5.5, 30.5]], 1e-5
+        )
         assert table["count"].tolist() == [108] * 3
     assert set(insight["horizon"]["model"]) == {"forecast", "planted"}
     assert {"planted", "5.5"} <= drawn_text(insight.plot("horizon"))

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from neuralforecast import NeuralForecast
 import torch
+from neuralforecast import NeuralForecast
 
-from koss_plugins.layers.filter import ObservationFilter
 from koss_plugins import KOSS
-from tests.neuralforecast.helpers import model, fit, panel
+from koss_plugins.layers.filter import ObservationFilter
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
 
 
 @pytest.fixture
@@ -97,3 +97,14 @@ def test_the_hosts_local_scaler_leaves_control_columns_alone(scaler):
     np.testing.assert_array_equal(seen[-1].gain_upper.flatten(), last["most"])
     forecaster.predict_insample(step_size=6)
     np.testing.assert_allclose(seen[-1].dt[-1, 0, 6:], last["dt"][-36:-6], atol=1e-3)
+
+
+@pytest.mark.parametrize("scaler", ["identity", "robust"])
+def test_true_time_steps_make_an_irregular_series_predictable(scaler):
+    random = np.random.default_rng(0)
+    dt = random.uniform(20, 180, size=(3, 500))
+    frame = long_frame(y=np.sin(dt.cumsum(1) / 600) + 0.002 * random.normal(size=dt.shape), dt=dt)
+    settings = {"h": 2, "input_size": 16, "max_steps": 60, "scaler_type": scaler}
+    by_rows = mae(backtest(frame, **settings))
+    by_time = mae(backtest(frame, dt_column="dt", futr_exog_list=["dt"], **settings))
+    assert by_time < by_rows / 4

@@ -10,7 +10,7 @@ from neuralforecast.utils import PredictionIntervals
 
 from koss_plugins import KOSS
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
-from tests.signals import PERIOD, H, season, NOISE_FLOOR
+from tests.signals import NOISE_FLOOR, PERIOD, H, season
 
 
 def future_truth(steps=H):
@@ -121,7 +121,9 @@ def test_polars_and_dates_give_the_same_forecast(cls):
     dated = frame.assign(ds=pd.Timestamp("2024-01-01") + pd.to_timedelta(frame["ds"], unit="h"))
     forecaster = NeuralForecast(models=[model(cls)], freq="1h")
     forecaster.fit(pl.from_pandas(dated))
-    assert forecaster.predict()["forecast"].to_list() == fit(frame, cls).predict()["forecast"].tolist()
+    assert (
+        forecaster.predict()["forecast"].to_list() == fit(frame, cls).predict()["forecast"].tolist()
+    )
 
 
 def test_early_stopping_restores_the_best_weights(cls):

@@ -36,7 +36,9 @@ def test_a_single_quantile():
     ids=["MQLoss", "Normal", "StudentT", "ISQF", "GMM"],
 )
 def test_intervals_cover_series_of_very_different_scales(cls, loss):
-    result = backtest(long_frame(y=mixed_scales()), cls, held_out=900, step_size=6, loss=loss(), max_steps=150)
+    result = backtest(
+        long_frame(y=mixed_scales()), cls, held_out=900, step_size=6, loss=loss(), max_steps=150
+    )
     for level in (80, 90):
         np.testing.assert_allclose(coverage(result, level), level / 100, atol=0.05)
 

@@ -7,8 +7,9 @@ from neuralforecast.losses.pytorch import DistributionLoss
 from neuralforecast.utils import PredictionIntervals
 
 from koss_plugins import prepare_frame
+from koss_plugins.insight import describe
 from koss_plugins.networks.recipe import DivergenceError
-from tests.neuralforecast.helpers import model, backtest, fit, long_frame, mae, panel
+from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
 from tests.signals import H
 
 
@@ -133,3 +134,28 @@ def test_a_window_with_no_observation_is_refused(cls):
         forecaster.predict(frame)
     frame.loc[600 + 264, "available_mask"] = 1.0
     assert forecaster.predict(frame).query("unique_id == 2")["forecast"].between(19, 21).all()
+
+
+@pytest.fixture(scope="module")
+def trained_on_clean_data():
+    return fit(panel(steps=600), max_steps=200)
+
+
+def test_a_spike_is_rejected_although_training_had_none(trained_on_clean_data):
+    frame = panel(steps=600)
+    spiked = frame.assign(y=frame["y"] + 8 * frame["ds"].isin([570, 594]))
+    clean, damaged = (trained_on_clean_data.predict(f)["forecast"] for f in (frame, spiked))
+    assert (damaged - clean).abs().max() < 0.1
+
+
+def test_a_level_shift_is_followed(trained_on_clean_data):
+    frame = panel(steps=600)
+    shifted = frame.assign(y=frame["y"] + 8 * (frame["ds"] >= 594))
+    table = describe(trained_on_clean_data, shifted)["filter"].query("time >= 595")
+    assert (table["filtered"] - table["observed"]).abs().max() < 0.5
+
+
+def test_a_recurring_peak_is_kept():
+    y = 8.0 * (np.arange(400) % 12 == 5) + 0.1 * np.random.default_rng(0).normal(size=(3, 400))
+    peaks = backtest(long_frame(y=y), max_steps=150).query("y > 4")
+    np.testing.assert_allclose(peaks["forecast"], 8, atol=0.5)

@@ -21,7 +21,10 @@ def frame():
     plain = panel(steps=120, noise=0)
     wobble = np.sin(plain["ds"] ** 2.0)
     return plain.assign(
-        y=plain["y"] + wobble / 3, x=wobble, available_mask=(plain["ds"] != 110) * 1.0
+        y=plain["y"] + wobble / 3,
+        x=wobble,
+        dt=1 + plain["ds"] % 3 / 4,
+        available_mask=(plain["ds"] != 110) * 1.0,
     )
 
 
@@ -39,10 +42,21 @@ def test_a_released_model_forecasts_as_it_did(cls, version):
     np.testing.assert_allclose(found, np.loadtxt(path.with_suffix(".txt")), atol=1e-4)
 
 
+def test_a_model_of_the_first_format_trains_on(cls):
+    model = cls.load(str(SAVED / f"{cls.__name__}-1.safetensors"))
+    model.trainer_kwargs["max_steps"] = 5
+    forecaster = NeuralForecast(models=[model], freq=1)
+    forecaster.fit(frame())
+    assert forecaster.models[0].network.head.stretch.weight.any()
+    expected = np.loadtxt(SAVED / f"{cls.__name__}-1.txt")
+    np.testing.assert_allclose(forecaster.predict().iloc[:, 2:], expected, atol=0.1)
+
+
 if __name__ == "__main__":
     SAVED.mkdir(exist_ok=True)
     for name in ("KOSS", "TimePro"):
         tiny = {"hidden_size": 4, "state_size": 2, "head_size": 4, "max_steps": 80}
+        tiny |= {"dt_column": "dt"} if name == "KOSS" else {}
         settings = {"hist_exog_list": ["x"], "loss": MQLoss(level=[80]), **tiny}
         forecaster = fit(frame(), getattr(koss_plugins, name), **settings)
         path = SAVED / f"{name}-{FORMAT_VERSION}"

@@ -33,7 +33,11 @@ def test_cross_validation_past_the_models_horizon(cls):
 
 @pytest.mark.parametrize("loss", ["quantiles", "normal"])
 def test_simulated_paths_have_the_noise_of_the_data(cls, loss):
-    made = MQLoss(quantiles=[0.02, 0.1, 0.5, 0.9, 0.98]) if loss == "quantiles" else DistributionLoss("Normal")
+    made = (
+        MQLoss(quantiles=[0.02, 0.1, 0.5, 0.9, 0.98])
+        if loss == "quantiles"
+        else DistributionLoss("Normal")
+    )
     paths = fit(panel(), cls, loss=made, max_steps=80).simulate(n_paths=200, seed=0)
     by_step = paths.groupby(["unique_id", "ds"])["forecast"]
     truth = panel(steps=300 + H, noise=0).query("ds >= 300")["y"]

@@ -29,7 +29,14 @@ def test_each_host_gets_its_own_names_in_the_documented_order():
         ("learning_rate", "windows_batch_size"),
     ]
     space = search_space("TimeProModel", 48, n_series=60, optional=["lookback"])
-    assert list(space) == ["lags", "state_size", "rank", "learning_rate", "batch_size", "input_chunk_length"]
+    assert list(space) == [
+        "lags",
+        "state_size",
+        "rank",
+        "learning_rate",
+        "batch_size",
+        "input_chunk_length",
+    ]
     assert "rank" not in search_space(TimePro, 48, n_series=7)
     with pytest.raises(ValueError, match="an optional stage must be one of"):
         search_space(TimePro, 48, optional=["gain_l2"])
@@ -49,9 +56,13 @@ def test_lag_candidates_hold_a_planted_delay():
 def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
     series = series if cls.MULTIVARIATE else 1
     history = np.random.default_rng(0).normal(size=(series, length))
-    space = search_space(cls, input_size, n_series=series, history=history, optional=EVERY_STAGE[cls])
+    space = search_space(
+        cls, input_size, n_series=series, history=history, optional=EVERY_STAGE[cls]
+    )
     ends = {
-        name: sampler.categories if name == "lags" else [sampler.categories[i] for i in (0, -1)]
+        name: sampler.categories
+        if name == "lags"
+        else [sampler.categories[i] for i in (0, -1)]
         if hasattr(sampler, "categories")
         else [sampler.lower, sampler.upper]
         for name, sampler in space.items()
@@ -81,7 +92,9 @@ def test_a_plan_starts_at_the_defaults_and_repeats_nothing(num_samples, cls):
     sampler = StagedSampler(distributions, stages(cls, distributions), usual, num_samples)
     assert sampler.plan[0].items() <= usual.items()
     assert len(sampler) == num_samples
-    assert len({tuple((sampler.baseline | point).values()) for point in sampler.plan}) == num_samples
+    assert (
+        len({tuple((sampler.baseline | point).values()) for point in sampler.plan}) == num_samples
+    )
     assert sampler.stage_of == sorted(sampler.stage_of)
 
 

@@ -62,7 +62,9 @@ def _step(state: _State, now: _Given, season: Tensor, trust: Trust) -> tuple[_St
 def _loop(state: _State, given: _Given, dynamics: FilterDynamics, trust: Trust) -> Filtered:
     steps: list[Filtered] = []
     for t, (mix, *now) in enumerate(zip(dynamics.mix, *given, strict=True)):
-        echoes = [w * steps[t - p].values for w, p in zip(mix, dynamics.periods, strict=True) if p <= t]
+        echoes = [
+            w * steps[t - p].values for w, p in zip(mix, dynamics.periods, strict=True) if p <= t
+        ]
         state, found = _step(state, _Given(*now), sum(echoes, mix.new_zeros(())), trust)
         steps.append(found)
     return Filtered(*map(torch.stack, zip(*steps, strict=True)))

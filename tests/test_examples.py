@@ -1,0 +1,58 @@
+"""The examples, as users run them. tests/tuning runs the one that needs Ray."""
+
+import logging
+import re
+import runpy
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs an example in an empty folder, and gives its variables."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["example"])
+    with warnings.catch_warnings():
+        yield lambda name: runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    logging.disable(logging.NOTSET)
+
+
+def is_png(path):
+    return Path(path).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_beats_seasonal_naive(run, capsys):
+    run("demo")
+    ours, naive = map(float, re.findall(r"\d+\.\d", capsys.readouterr().out))
+    assert ours < naive
+    assert is_png("demo.png")
+
+
+def test_the_pipeline(run):
+    result = run("pipeline")["result"]
+    assert (result["KOSS-median"] - result["y"]).abs().mean() < 25
+    assert (result["KOSS-lo-80"] < result["KOSS-hi-80"]).all()
+
+
+def test_the_darts_backtest(run):
+    assert max(run("darts_backtest")["errors"].values()) < 43  # a tenth of the level
+    assert is_png("backtest.png")
+
+
+def test_insight_finds_the_planted_spikes(run):
+    names = run("insight")
+    doubted = names["insights"]["koss"]["filter"].dropna().nsmallest(3, "gain")
+    assert set(doubted["time"]) == set(names["hours"][[1030, 1095, 1170]])
+    assert sum(map(is_png, Path().glob("*.png"))) == 9
+
+
+def test_deploy(run):
+    names = run("deploy")
+    for found in (names["exported"].ravel(), names["streamed"]):
+        np.testing.assert_allclose(found, names["expected"], rtol=1e-5)
+    assert names["estimate"].value < 550  # the typing error was 4,600
