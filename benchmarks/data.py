@@ -75,12 +75,12 @@ class Dataset:
 
 
 def read_table(folder: Path, name: str) -> pd.DataFrame:
-    """`name.csv` with a header, or `name.txt` with spaces and none. Either may be compressed."""
+    """`name.csv` with a header, or `name.txt` without one. Either may be compressed."""
     paths = sorted([*folder.glob(f"{name}.csv*"), *folder.glob(f"{name}.txt*")])
     if not paths:
         raise FileNotFoundError(f"{folder} has no {name}.csv or {name}.txt; set --data")
     if ".txt" in paths[0].suffixes:
-        return pd.read_csv(paths[0], sep=r"\s+", header=None)
+        return pd.read_csv(paths[0], sep=r"[\s,]+", header=None, engine="python")
     table = pd.read_csv(paths[0], encoding_errors="replace")
     return table.drop(columns="date", errors="ignore")
 

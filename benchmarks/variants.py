@@ -41,7 +41,7 @@ class FixedStateSpace(nn.Module):
 
 def _no_filter(network: Any) -> None:
     network.filter.forward = lambda x, *_: Smoothed(x, x.new_zeros(()))
-    network._with_spikes = lambda window: window
+    network.filter.drill = lambda x: 0
 
 
 def _derivative(matrix: Callable[[Tensor], Tensor]) -> Callable[[Any], None]:

@@ -41,7 +41,7 @@ class Reporter(pl.Callback):
         percent = 100 * trainer.global_step // max(1, int(trainer.estimated_stepping_batches))
         if percent < 100:
             progress = {"percent": percent} if self.stoppable else {}
-            tune.report({"loss": self.losses[-1], "final_loss": math.inf} | progress)
+            tune.report({"loss": self.losses[-1]} | progress)
 
 
 def _trial(
@@ -72,7 +72,8 @@ class StagedSearch(OptunaSearch):
         """Only a trial's end counts."""
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        super().on_trial_complete(trial_id, result and {"loss": result["final_loss"]}, error)
+        final = result and {"loss": result.get("final_loss", math.inf)}
+        super().on_trial_complete(trial_id, final, error)
 
 
 @dataclass

@@ -81,7 +81,7 @@ _RAW_PARAMETERS: dict[type, Callable[[_Moments], list[Tensor]]] = {
     families.BetaLikelihood: _all_positive(_beta),
     families.GeometricLikelihood: lambda m: [-m.positive.log()],
     families.DirichletLikelihood: lambda m: [m.positive.log()],
-    families.BernoulliLikelihood: lambda m: [m.extras[..., 0] + 4 * (m.location - 0.5)],
+    families.BernoulliLikelihood: lambda m: [m.extras[..., 0] + m.location.logit(0.02)],
     families.ContinuousBernoulliLikelihood: lambda m: [m.extras[..., 0] + 12 * (m.location - 0.5)],
 }
 

@@ -65,6 +65,7 @@ class DartsModule(PLForecastingModule):
             widths["static_covariates"],
             extras=0 if self.likelihood is None else self.likelihood.num_parameters,
             series=self.n_targets,
+            quantiles=tuple(getattr(self.likelihood, "quantiles", ())),
         )
         self.network = config_class(**settings).build(shapes)
         _allow_monte_carlo(self.network)
@@ -156,6 +157,8 @@ class DartsModule(PLForecastingModule):
 
     def on_train_start(self) -> None:
         self.train_losses = []
+        # A checkpoint brings its loss only after the network is built.
+        self.network.head.median = bool(self.likelihood) or isinstance(self.criterion, nn.L1Loss)
 
     def on_train_end(self) -> None:
         if self.stops_on_divergence and self.trainer.datamodule.shuffle:

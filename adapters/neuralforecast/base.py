@@ -17,7 +17,7 @@ from koss_plugins.adapters.neuralforecast.data_checks import (
     check_targets,
     check_values,
 )
-from koss_plugins.adapters.neuralforecast.outputs import count_extras, has_units
+from koss_plugins.adapters.neuralforecast.outputs import has_units, output_shapes
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
 from koss_plugins.networks.recipe import can_fuse, check_outcome
@@ -43,8 +43,8 @@ class NeuralForecastAdapter(BatchTranslator):
         super().__init__(**host)
         self.network_config, self.recipe = config, recipe
         features = self.hist_exog_size, self.futr_exog_size, self.stat_exog_size
-        shapes = Shapes(self.input_size, self.h, *features, count_extras(self.loss), self.n_series)
-        self.network = config.build(shapes)
+        shapes = Shapes(self.input_size, self.h, *features, series=self.n_series)
+        self.network = config.build(shapes._replace(**output_shapes(self.loss)))
         self._best: tuple[float, dict[str, Tensor]] | None = None
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:

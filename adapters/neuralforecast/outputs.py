@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from neuralforecast.losses.pytorch import NBMM, DistributionLoss, HuberIQLoss, IQLoss
+from neuralforecast.losses.pytorch import MAE, NBMM, DistributionLoss, HuberIQLoss, IQLoss
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -20,10 +20,15 @@ def has_units(loss: Any) -> bool:
     return not loss.is_distribution_output or getattr(loss, "distribution", None) == "ISQF"
 
 
-def count_extras(loss: Any) -> int:
-    """A point loss needs the location alone."""
+def output_shapes(loss: Any) -> dict[str, Any]:
+    """The fields of `Shapes` that the loss decides. A point loss needs the location alone."""
     outputs = loss.outputsize_multiplier
-    return outputs if outputs > 1 or loss.is_distribution_output or is_implicit(loss) else 0
+    if loss.is_distribution_output or is_implicit(loss):
+        return {"extras": outputs}
+    if outputs == 1:
+        return {"median": isinstance(loss, MAE)}
+    levels = loss.quantiles.tolist() if hasattr(loss, "quantiles") else ()
+    return {"extras": outputs, "quantiles": tuple(sorted(levels))}
 
 
 def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon series*outputs"]:

@@ -1,7 +1,8 @@
 """The filter's causal pass under running normalisation: over a whole series, and as one step.
 
 A value is standardised by the mean and variance up to and including itself. They are plain
-averages until `memory` values have come, and then forget at that rate.
+averages until `memory` values have come, and then forget at that rate. A value that the season
+echoes is first brought from the scale of its own time to that of the present.
 """
 
 import math
@@ -18,17 +19,17 @@ from koss_plugins.layers.filter import ObservationFilter
 from koss_plugins.ops._observation_filter.reference import INITIAL_SPREAD, PRIOR_LIMIT
 
 _LEAST_VARIANCE = 1e-60
-# Past the first few values, up to two outliers in a row count as this many deviations. A spike
-# would otherwise shift every later value, while a third outlier is taken for a new level.
-_SETTLED, _OUTLIERS_IN_A_ROW, _OUTLIER = 8, 2, 4.0
+# Past the first few values, up to two outliers in a row are cut back: to 4 deviations for the mean
+# and variance, and to 10 for the filter, which never trained on more. A third is a new level.
+_SETTLED, _OUTLIERS_IN_A_ROW, _OUTLIER, _FARTHEST = 8, 2, 4.0, 10.0
 
 # The places in a stream's state. Its recent filtered values follow them.
 STEPS, _COUNT, _MEAN, _VARIANCE, _OUTLIERS, _LEVEL, _TREND, _SPREAD, _RECENT = range(9)
 
 
-@numba.njit(cache=True, inline="always")
-def _frame(state: np.ndarray, x: float, memory: float) -> tuple[float, float]:
-    """The running mean and deviation, after `x`."""
+@numba.njit(cache=True)
+def _frame(state: np.ndarray, x: float, memory: float) -> tuple[float, float, float]:
+    """The running mean and deviation after `x`, and `x` as the filter is to see it."""
     if not math.isnan(x):
         state[_COUNT] += 1
         share, change = 1 / min(state[_COUNT], memory), x - state[_MEAN]
@@ -36,17 +37,18 @@ def _frame(state: np.ndarray, x: float, memory: float) -> tuple[float, float]:
         is_outlier = state[_COUNT] > _SETTLED and abs(change) > limit > 0
         state[_OUTLIERS] = is_outlier * (state[_OUTLIERS] + 1)
         if 0 < state[_OUTLIERS] <= _OUTLIERS_IN_A_ROW:
+            x = state[_MEAN] + math.copysign(min(abs(change), limit * _FARTHEST / _OUTLIER), change)
             change = math.copysign(limit, change)
         state[_MEAN] += share * change
         state[_VARIANCE] = (1 - share) * (state[_VARIANCE] + share * change**2)
-    return state[_MEAN], math.sqrt(state[_VARIANCE] + _LEAST_VARIANCE)
+    return state[_MEAN], math.sqrt(state[_VARIANCE] + _LEAST_VARIANCE), x
 
 
 @numba.njit(cache=True)
 def _frames(x: np.ndarray, memory: float) -> np.ndarray:
-    state, found = np.zeros(_RECENT), np.empty((2, len(x)))
+    state, found = np.zeros(_RECENT), np.empty((3, len(x)))
     for t in range(len(x)):
-        found[0, t], found[1, t] = _frame(state, x[t], memory)
+        found[0, t], found[1, t], found[2, t] = _frame(state, x[t], memory)
     return found
 
 
@@ -55,10 +57,16 @@ def filter_series(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The estimate, gain and innovation of float64 values. `controls` are dt and the bounds."""
     seen = ~x.isnan()
-    mean, scale = torch.from_numpy(_frames(x.numpy(), float(memory)))
-    found = layer.causal(*(column[None] for column in ((x - mean) / scale, seen, *controls)))
-    estimate = torch.where(seen.cumsum(0) > 0, mean + scale * found.values[0], torch.nan)
-    return estimate, found.gain[0], scale * found.innovation[0]
+    mean, scale, kept = torch.from_numpy(_frames(x.numpy(), float(memory)))
+    dynamics = layer.dynamics(len(x))
+    earlier = (torch.arange(len(x))[:, None] - torch.tensor(dynamics.periods).long()).clamp(min=0)
+    dynamics = dynamics._replace(mix=dynamics.mix * scale[earlier] / scale[:, None])
+    z, mask, dt, lower, upper = (c[None] for c in ((kept - mean) / scale, seen, *controls))
+    found = layer.causal(z, mask, dt, lower, upper, dynamics)
+    excess = (x - kept).nan_to_num()
+    estimate = mean + scale * found.values[0] + lower[0] * excess
+    estimate = torch.where(seen.cumsum(0) > 0, estimate, torch.nan)
+    return estimate, found.gain[0], scale * found.innovation[0] + excess
 
 
 class Weights(NamedTuple):
@@ -87,8 +95,8 @@ class Weights(NamedTuple):
         return state
 
 
-@numba.njit(cache=True, inline="always")
-def trust(gain: np.ndarray, innovation: float, spread: float) -> float:
+@numba.njit(cache=True)
+def _trust(gain: np.ndarray, innovation: float, spread: float) -> float:
     if gain.shape[1] == SPREAD_CELLS:
         row = int((innovation / (1 + abs(innovation)) + 1) * (INNOVATION_CELLS / 2))
         column = int(spread / (1 + spread) * SPREAD_CELLS)
@@ -112,7 +120,7 @@ def step(
 ) -> tuple[float, float, float]:
     """One step of `filter_series`. It updates `state`."""
     seen, t, recent = not math.isnan(x), int(state[STEPS]), state[_RECENT:]
-    mean, scale = _frame(state, x, rates[6])
+    mean, scale, kept = _frame(state, x, rates[6])
 
     trend = state[_TREND] * math.exp(-rates[1] * dt)
     level = state[_LEVEL] * math.exp(-rates[0] * dt) + dt * trend
@@ -121,18 +129,18 @@ def step(
     while reached < len(seasons) and seasons[reached, 0] <= t:
         reached += 1
     for p in range(reached):
-        prior += seasons[p, reached] * recent[(t - int(seasons[p, 0])) % len(recent)]
+        prior += seasons[p, reached] * recent[(t - int(seasons[p, 0])) % len(recent)] / scale
     prior = min(max(prior, -PRIOR_LIMIT), PRIOR_LIMIT)
 
-    innovation = gain = 0.0
+    innovation = gain = excess = 0.0
     if seen:
-        innovation = (x - mean) / scale - prior
-        gain = lower + (upper - lower) * trust(gains, innovation, spread)
+        innovation, excess = (kept - mean) / scale - prior, x - kept
+        gain = lower + (upper - lower) * _trust(gains, innovation, spread)
         spread += rates[5] * (abs(innovation) - spread)
     correction = gain * innovation
     state[_LEVEL] = level + rates[3] * correction
     state[_TREND] = trend + rates[4] * correction / (1 + dt)
     state[_SPREAD], state[STEPS] = spread, t + 1
-    recent[t % len(recent)] = prior + correction
-    estimate = mean + scale * (prior + correction) if state[_COUNT] else math.nan
-    return estimate, gain, scale * innovation
+    recent[t % len(recent)] = scale * (prior + correction)
+    estimate = mean + scale * (prior + correction) + lower * excess if state[_COUNT] else math.nan
+    return estimate, gain, scale * innovation + excess

@@ -18,7 +18,7 @@ LAYOUT_KEY = "layout.json"
 
 
 class _Exported(nn.Module):
-    """Takes only the inputs that the model has, and turns a series with no observation into NaN."""
+    """Takes only the inputs that the model has. An empty window, refused by a host, gives NaN."""
 
     def __init__(self, model: Standalone) -> None:
         super().__init__()
@@ -27,8 +27,10 @@ class _Exported(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Tensor:
         inputs = Inputs(**dict(zip(self.names, tensors, strict=True)))
-        observed = (~inputs.y.isnan()).to(inputs.y.dtype).sum(-1) > 0
-        return torch.where(observed[..., None, None], self.model(inputs), torch.nan)
+        count = (~inputs.y.isnan()).float().sum(-1)
+        if self.model.network.config.multivariate:
+            count = count.amin(1, keepdim=True)
+        return torch.where(count.gt(0)[..., None, None], self.model(inputs), torch.nan)
 
     def example(self) -> tuple[Tensor, ...]:
         layout = self.model.layout

@@ -6,7 +6,7 @@ from torch import Tensor
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.filter import Column, ObservationFilter
 from koss_plugins.networks import KOSSNetwork, Network
-from koss_plugins.ops import Filtered, GainNetwork
+from koss_plugins.ops import FilterDynamics, Filtered, GainNetwork
 from koss_plugins.ops._observation_filter import reference
 
 INNOVATION_CELLS, SPREAD_CELLS = 256, 64
@@ -42,8 +42,9 @@ class TabledFilter(ObservationFilter):
         dt: Column = None,
         lower: Column = None,
         upper: Column = None,
+        dynamics: FilterDynamics | None = None,
     ) -> Filtered:
-        dynamics, table = self.dynamics(x.shape[1]), self.table
+        dynamics, table = dynamics or self.dynamics(x.shape[1]), self.table
         controls = (c if c is None else c.to(x.dtype) for c in (dt, lower, upper))
         return reference.observation_filter(
             x, mask, dynamics, lambda inputs: look_up(table, inputs).to(x.dtype), *controls

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float
+from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.periods import SavedLags, find_periods
 from koss_plugins.ops import Backend, FilterDynamics, Filtered, GainNetwork, observation_filter
 
@@ -17,6 +18,7 @@ _PACE = 15.0
 _INITIAL_RATES = (0.1, 0.5, 0.05, 0.7, 0.02, 0.3)  # in the order of `FilterDynamics.rates`
 _INITIAL_TRUST = 4.0  # a gain of 0.98: data is believed until training shows cause
 _NO_SEASON = -1.0  # the logit of the share of the mix that goes to no period
+_PLANTED_SPIKES, _PLANTED_SIZES = 0.02, (4, 12)  # a share of the steps, and deviations
 
 Column = Float[Tensor, "batch time"] | None
 
@@ -72,11 +74,12 @@ class ObservationFilter(nn.Module):
         dt: Column = None,
         lower: Column = None,
         upper: Column = None,
+        dynamics: FilterDynamics | None = None,
     ) -> Filtered:
         """The pass that never looks ahead."""
         return observation_filter(
             x,
-            self.dynamics(x.shape[1]),
+            dynamics or self.dynamics(x.shape[1]),
             self.network(),
             mask=mask,
             dt=dt,
@@ -110,3 +113,25 @@ class ObservationFilter(nn.Module):
         doubt, backward_doubt = doubts.unflatten(0, (2, -1))
         weight = doubt / (doubt + backward_doubt.flip(1))
         return Smoothed(forward.lerp(backward.flip(1), weight), passes.innovation.abs().mean())
+
+    def drill(self, x: Float[Tensor, "batch time"]) -> Float[Tensor, ""]:
+        """The error on spikes and level shifts planted in standardised `x`.
+
+        As a loss, it teaches the gain to tell the two apart even if the data holds neither.
+        """
+
+        def sizes(like: Tensor) -> Tensor:
+            return torch.empty_like(like).uniform_(*_PLANTED_SIZES) * torch.randn_like(like).sign()
+
+        length, draw = x.shape[1], torch.rand_like(x[:, :1])
+        # Most shifts come late, where they matter and where one pass has no past to go by.
+        since = torch.arange(length, device=x.device) - (length * (1 - draw**3) - 2).floor()
+        has_shift = (torch.arange(len(x), device=x.device) % 2)[:, None]
+        shifted = x + has_shift * sizes(draw) * (since >= 0)
+        is_spike = torch.rand_like(x) < _PLANTED_SPIKES
+        planted = standardise(shifted + is_spike * sizes(x))
+        found = (
+            self(planted.values, torch.ones_like(is_spike)).values * planted.scale + planted.shift
+        )
+        judged = is_spike | ((has_shift > 0) & (since > 0) & (since < 8))
+        return ((found - shifted).abs() * judged).sum() / judged.sum().clamp(min=1)

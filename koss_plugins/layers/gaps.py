@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.ops import is_exporting
+from koss_plugins.ops._backend import is_exporting, without_autocast
 
 _REACH = 512  # steps, each way
 _PACE = 20.0  # the adjustments are stored divided by this, to move far in a short fit
@@ -53,7 +53,7 @@ class GapFiller(nn.Module):
             return x + 0 * (self.slope.sum() + self.log_weight.sum())  # DDP wants every gradient
         r, seen = self.correlation, mask.flatten(0, -2).to(x.dtype)
         weight = (r * r / (1.02 - r * r)).square() * (_PACE * self.log_weight).clamp(max=10).exp()
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             total = self._spread(x.flatten(0, -2) * seen, weight * (r + self.slope))
             filled = (total / (self._spread(seen, weight) + 1e-3)).view_as(x)
         return torch.where(mask, x, x + self.share * (filled - x))

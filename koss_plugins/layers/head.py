@@ -13,10 +13,12 @@ from koss_plugins.layers.lags import LagEcho
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.layers.shortcut import LinearShortcut
 
-# Extra outputs have no closed-form start, and must reach a few units of error in a short fit.
+# Extra outputs must reach a few units of error in a short fit.
 _EXTRAS_PACE = 4.0
 _STRETCH_PACE = 0.3
 _RECENT_STEPS = 24
+_MOST_MISSES = 2**20
+_WIDEST_OFFSET = 10.0  # typical errors
 
 
 class Outputs(NamedTuple):
@@ -47,8 +49,11 @@ class Head(nn.Module):
         extras: int,
         dropout: float,
         lags: int,
+        quantiles: tuple[float, ...],
+        median: bool,
     ) -> None:
         super().__init__()
+        self.quantiles, self.median = quantiles, median
         self.shortcut = LinearShortcut(input_size, horizon)
         self.hidden = nn.Sequential(nn.Dropout(dropout), nn.Linear(features, width))
         self.recent = nn.Linear(min(_RECENT_STEPS, input_size), width, bias=False)
@@ -81,6 +86,10 @@ class Head(nn.Module):
             typical = errors.abs().clamp(max=3).nanmean(0).nan_to_num(1.0)
             self.typical_error.copy_(typical.clamp(min=0.01))
             self.typical_scale.copy_(history.scale[~history.is_flat].median())
+            if self.quantiles:
+                misses = (-errors / self.typical_error)[: _MOST_MISSES // errors.shape[1] + 1]
+                found = misses.nanquantile(misses.new_tensor(self.quantiles)).nan_to_num()
+                self.output.bias.view(-1, errors.shape[1])[1:] = found[:, None] / _EXTRAS_PACE
 
     def forward(
         self,
@@ -105,7 +114,9 @@ class Head(nn.Module):
         # A flat window has no scale of its own, yet its future is still uncertain.
         level = torch.where(history.shift == 0, torch.inf, history.shift.abs())
         scale = torch.where(history.is_flat, level.minimum(self.typical_scale), history.scale)
-        # The logarithm lets a large, real effect through.
-        departure = (correction / self.typical_error).square().log1p().mean()
+        distance = correction / self.typical_error
+        if not self.median:  # a mean or a single quantile may lie to one side throughout
+            distance = distance - distance.mean().clamp(-_WIDEST_OFFSET, _WIDEST_OFFSET)
+        departure = distance.square().log1p().mean()  # the logarithm lets a large effect through
         location = history.shift + history.scale * forecast
         return Outputs(location, scale * self.typical_error, extras, departure)

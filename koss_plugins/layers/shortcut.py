@@ -6,6 +6,7 @@ from torch.nn.functional import linear
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.normalisation import Standardised
+from koss_plugins.ops._backend import without_autocast
 
 _LONGEST = 1024  # steps of history; the closed-form fit is cubic in them
 _RIDGE = 0.1  # against standardised inputs
@@ -48,5 +49,5 @@ class LinearShortcut(nn.Module):
 
     def forward(self, x: Float[Tensor, "*batch time"]) -> Float[Tensor, "*batch horizon"]:
         # It carries most of the forecast, which half precision would round to three digits.
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             return linear(x[..., -self.weight.shape[1] :], self.weight.to(x.dtype)) * _PACE

@@ -140,6 +140,8 @@ class Network(nn.Module):
             shapes.extras,
             config.dropout,
             len(self.lag_windows.lags) * echo,
+            shapes.quantiles,
+            shapes.median,
         )
         self.register_buffer("calibrated", torch.tensor(False))
         self.register_buffer("restraint", torch.tensor(self.usual_restraint))

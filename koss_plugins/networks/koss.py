@@ -21,7 +21,7 @@ from koss_plugins.networks.window import Forecast, Shapes, Window
 
 _SURPRISE_WEIGHT = 0.05
 _GAP_SHARE = 0.85  # of a filled value; the rest is the filter's
-_SPIKED_WINDOWS, _SPIKED_STEPS, _SPIKE_SIZES = 0.15, 0.02, (4, 12)
+_DRILL_WEIGHT, _DRILL_WINDOWS = 0.02, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,24 +175,9 @@ class KOSSNetwork(Network):
         blocks = learned * sum(map(size, self.blocks))
         return self.config.gain_l2 * (size(self.filter.network()) + blocks)
 
-    def _with_spikes(self, window: Window) -> Window:
-        """Spoil a few windows, so that the gain learns to refuse a spike even from clean data."""
-        lower, upper = self.config.gain_bounds
-        count = int(_SPIKED_WINDOWS * len(window.values))
-        if not count or lower == upper or (not isinstance(lower, str) and lower > 0.5):
-            return window
-        x, rest = window.values[:count], window.values[count:]
-        sizes = (
-            torch.empty_like(x).uniform_(*_SPIKE_SIZES) * standardise(x, window.mask[:count]).scale
-        )
-        draw = torch.rand_like(x) / _SPIKED_STEPS
-        spikes = sizes * (draw < 1) * (draw - 0.5).sign()
-        return window._replace(values=torch.cat([x + spikes.detach(), rest]))
-
     def forward(self, window: Window) -> Forecast:
         if self.training:
             self.steps_trained += 1
-            window = self._with_spikes(window)
         learned = self.steps_trained > self.config.gain_warmup_steps
 
         dt = self._elapsed(window)
@@ -213,6 +198,9 @@ class KOSSNetwork(Network):
         lags = self.lag_windows.lags
         location, unit, extras, departure = self.head(history, features, lags, in_true_time)
         penalty = self.restraint * departure + _SURPRISE_WEIGHT * surprise
+        if self.training:
+            clean = history.values.flatten(0, 1)[:_DRILL_WINDOWS].detach()
+            penalty = penalty + _DRILL_WEIGHT * self.filter.drill(clean)
         if self.config.gain_l2:
             penalty = penalty + self._gain_penalty(learned)
         return Forecast(location, unit, extras, penalty, departure.detach())

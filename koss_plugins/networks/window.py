@@ -20,6 +20,10 @@ class Shapes(NamedTuple):
     """Outputs per step besides the location: quantiles, or a distribution's parameters."""
     series: int = 1
     """Series in a window."""
+    quantiles: tuple[float, ...] = ()
+    """In rising order, if that is what the extras are."""
+    median: bool = True
+    """Whether the loss wants the median of the location, as the linear shortcut roughly gives."""
 
 
 class Window(NamedTuple):

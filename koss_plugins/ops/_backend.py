@@ -14,6 +14,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
@@ -72,9 +73,14 @@ def cast(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """An exported graph can't hold the switch, and doesn't need it."""
+    return nullcontext() if is_exporting() else torch.autocast(x.device.type, enabled=False)
+
+
 def run_reference(reference: Callable[..., _Result], x: Tensor, *args: Any) -> _Result:
     """Call `reference(x, *args)` out of autocast's reach."""
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return reference(x, *args)
 
 

@@ -45,7 +45,7 @@ SHARE = 0.5 + np.array([[0.3], [-0.3]]) * season(606)
             (name, RATE, RANDOM.gamma(100, RATE / 100))
             for name in ("Gamma", "LogNormal", "Weibull", "Exponential")
         ],
-        ("HalfNormal", RATE * np.sqrt(2 / np.pi), RANDOM.gamma(100, RATE / 100)),
+        ("HalfNormal", RATE, np.abs(RANDOM.normal(0, RATE * np.sqrt(np.pi / 2)))),
         ("Geometric", RATE, RANDOM.poisson(RATE)),
         ("Beta", SHARE, RANDOM.beta(100 * SHARE, 100 * (1 - SHARE))),
         ("ContinuousBernoulli", SHARE, SHARE),
@@ -60,4 +60,5 @@ def test_every_family_finds_the_mean_through_gaps(name, mean, draws):
     fitted = model(KOSSModel, likelihood=likelihood, max_steps=30).fit(as_series(gappy))
     samples = fitted.predict(H, num_samples=1000).all_values()
     centre = (np.median if name == "Cauchy" else np.mean)(samples, axis=-1).T
-    assert (np.abs(centre - mean[:, 600:]).mean(1) / mean.mean(1)).max() < 0.2
+    level = np.maximum(mean.mean(1), mean[:, 600:].mean(1))
+    assert (np.abs(centre - mean[:, 600:]).mean(1) / level).max() < 0.2

@@ -48,12 +48,12 @@ for path in Path(sys.argv[1]).glob("*.model.*"):
     found[path.name] = run(window).tolist(), run(batch).tolist(), json.loads(extra["layout.json"])
 print(json.dumps(found))
 """
-# ONNX is made from the `torch.export` program, so that format is left out where ONNX is in.
+# Each model meets each format, in one host or the other. `to_onnx` below adds TimePro in ONNX.
 FILES = {
     "KOSS": (".onnx", ".pt"),
-    "TimePro": (".onnx", ".pt"),
-    "KOSSModel": (".pt2", ".pt"),
-    "TimeProModel": (".pt2", ".pt"),
+    "TimePro": (".pt",),
+    "KOSSModel": (".pt2",),
+    "TimeProModel": (".pt2",),
 }
 
 
@@ -64,13 +64,14 @@ def test_each_format_matches_the_host_without_it(tmp_path):
         for suffix in suffixes:
             layouts[name] = export(case(name).model, tmp_path / f"{name}.model{suffix}")
     found = json.loads(subprocess.check_output([sys.executable, "-c", RUN, tmp_path]))
-    assert len(found) == 8
+    assert len(found) == 5
     for file, (one, five, stored) in found.items():
         name = file.split(".")[0]
         expected = case(name).expected
         np.testing.assert_allclose([one[0], five[4]], [expected] * 2, 0, 1e-4, err_msg=file)
-        assert np.isnan(five[0][2]).all(), file  # it has no observation
-        assert np.isfinite(five[0][:2]).all(), file
+        spoilt = [name.startswith("TimePro")] * 2 + [True]  # the last has no observation
+        assert np.isnan(five[0]).all((1, 2)).tolist() == spoilt, file
+        assert np.isfinite(five[1:]).all(), file
         assert stored == vars(layouts[name])
         assert len(stored["outputs"]) == expected.shape[-1]
     assert layouts["KOSS"].categories == {"day": ["holiday", "workday"]}

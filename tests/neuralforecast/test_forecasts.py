@@ -131,7 +131,7 @@ def test_early_stopping_restores_the_best_weights(cls):
     settings = {"early_stop_patience_steps": 3, "val_check_steps": 10, "learning_rate": 0.02}
     forecaster = fit(frame, cls, val_size=30, max_steps=300, **settings)
     losses = [loss for step, loss in forecaster.models[0].valid_trajectories if step]
-    assert losses[-1] > 1.01 * min(losses)
+    assert losses[-1] > 1.002 * min(losses)  # twenty times the tolerance below
     result = forecaster.cross_validation(frame, n_windows=30 - H + 1, use_fitted=True)
     assert mae(result) == pytest.approx(min(losses), rel=1e-4)
 

@@ -90,5 +90,5 @@ def test_count_distributions_find_the_rate(cls, loss):
 def test_bernoulli(cls):
     events = np.tile(season(306) > 0.1, (3, 1))
     loss = losses.DistributionLoss("Bernoulli")
-    forecast = fit(long_frame(y=events[:, :300] * 1.0), cls, loss=loss, max_steps=60).predict()
+    forecast = fit(long_frame(y=events[:, :300] * 1.0), cls, loss=loss, max_steps=100).predict()
     np.testing.assert_allclose(forecast["forecast"], events[:, 300:].ravel(), atol=0.1)

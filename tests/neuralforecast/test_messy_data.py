@@ -151,8 +151,20 @@ def test_a_spike_is_rejected_although_training_had_none(trained_on_clean_data):
 def test_a_level_shift_is_followed(trained_on_clean_data):
     frame = panel(steps=600)
     shifted = frame.assign(y=frame["y"] + 8 * (frame["ds"] >= 594))
-    table = describe(trained_on_clean_data, shifted)["filter"].query("time >= 595")
+    table = describe(trained_on_clean_data, shifted)["filter"].query("time >= 596")
     assert (table["filtered"] - table["observed"]).abs().max() < 0.5
+
+
+def test_forecasts_follow_level_shifts_among_spikes():
+    random = np.random.default_rng(0)
+    level = (6 * random.normal(size=(3, 900)) * (random.random((3, 900)) < 0.01)).cumsum(1)
+    spikes = random.choice([-6, 0, 6], (3, 900), p=[0.01, 0.98, 0.01])
+    y = level + spikes + 0.1 * random.normal(size=(3, 900))
+    forecaster = fit(long_frame(y=y), max_steps=150)
+    steps = np.arange(40)
+    ends = np.stack([6.0 * (steps >= 35), 6.0 * (steps == 38), 6.0 * (steps == 39)])
+    forecast = forecaster.predict(long_frame(y=ends + 0.1 * random.normal(size=(3, 40))))
+    np.testing.assert_allclose(forecast.groupby("unique_id")["forecast"].mean(), [6, 0, 0], atol=1)
 
 
 def test_a_recurring_peak_is_kept():

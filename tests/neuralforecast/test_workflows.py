@@ -12,8 +12,12 @@ from tests.signals import NOISE_FLOOR, H, season
 
 
 def test_the_hosts_own_checks(cls):
-    settings = {"h": 24, "input_size": 48, "max_steps": 2, "start_padding_enabled": True, **QUIET}
-    _run_model_tests(cls, settings | {"windows_batch_size": 8, "val_check_steps": 2, "loss": MAE()})
+    settings = {"h": 7, "input_size": 28, "max_steps": 2, "start_padding_enabled": True, **QUIET}
+    _run_model_tests(
+        cls,
+        settings
+        | {"windows_batch_size": 8, "val_check_steps": 2, "loss": MAE(), "valid_loss": MAE()},
+    )
 
 
 def test_a_validation_frame_scores_as_the_same_rows_held_out(cls):

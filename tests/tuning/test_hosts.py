@@ -53,7 +53,7 @@ def test_an_auto_model_on_ray(cluster, tmp_path):
     trials = results.get_dataframe()
     assert (len(trials), results.num_errors) == (9, 0)
     assert any(isinstance(lags, tuple) and PERIOD in lags for lags in trials["config/lags"])
-    assert np.isinf(trials["final_loss"]).any()  # ASHA stopped some
+    assert trials["final_loss"].isna().any()  # ASHA stopped some
     checks = {"val_size": 60, "val_check_steps": 4, "num_sanity_val_steps": 0}
     default = fit(frame.query("ds < 300"), TimePro, windows_batch_size=None, **checks).models[0]
     assert trials["final_loss"][0] == pytest.approx(default.valid_trajectories[-1][1], rel=1e-4)
