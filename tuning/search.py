@@ -15,7 +15,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
-from koss_plugins.networks.recipe import DivergenceError
+from koss_plugins.networks.monitor import DivergenceError
 from koss_plugins.tuning.fingerprint import fingerprint
 from koss_plugins.tuning.staging import StagedSampler
 

@@ -21,7 +21,8 @@ from koss_plugins.adapters.darts.likelihoods import (
 )
 from koss_plugins.adapters.limits import check_finite
 from koss_plugins.networks import Forecast, NetworkConfig, Shapes, Window
-from koss_plugins.networks.recipe import can_fuse, check_outcome, check_progress, objective
+from koss_plugins.networks.monitor import FitMonitor
+from koss_plugins.networks.recipe import can_fuse, objective
 
 
 def _allow_monte_carlo(module: nn.Module) -> None:
@@ -54,7 +55,7 @@ class DartsModule(PLForecastingModule):
         self.recipe = dataclasses.replace(config_class.recipe, **recipe)
         self.own_optimizer = own_optimizer
         self.names: Names = {}
-        self.train_losses: list[float] = []
+        self.monitor = FitMonitor()
         self.stops_on_divergence = False  # a learning-rate finder is meant to diverge
         widths = {k: shape[1] if shape else 0 for k, shape in self.train_sample_shape.items()}
         shapes = Shapes(
@@ -137,7 +138,7 @@ class DartsModule(PLForecastingModule):
         window = self.to_window(batch)
         forecast = self.network(window)
         if self.training and self.stops_on_divergence:
-            check_progress(forecast, self.global_step)
+            self.monitor.check_step(forecast)
         target, weight = batch.future_target, batch.sample_weight
         prediction = self.prediction(forecast).to(target.dtype)
         # No loss should hold a series to a forecast from a history that is wholly missing.
@@ -151,18 +152,18 @@ class DartsModule(PLForecastingModule):
         loss = self._loss_where(known, prediction, target, weight, criterion)
         share = int(known.sum()) * len(target) / known.numel()
         if self.training:
-            self.train_losses.append(loss.item())
+            self.monitor.losses.append(loss.item())
         self.log(f"{stage.value}_loss", loss, batch_size=share, prog_bar=True, sync_dist=True)
         return objective(loss, forecast.penalty, has_units(self.likelihood))
 
     def on_train_start(self) -> None:
-        self.train_losses = []
+        self.monitor = FitMonitor()
         # A checkpoint brings its loss only after the network is built.
         self.network.head.median = bool(self.likelihood) or isinstance(self.criterion, nn.L1Loss)
 
     def on_train_end(self) -> None:
         if self.stops_on_divergence and self.trainer.datamodule.shuffle:
-            check_outcome(self.train_losses, has_units(self.likelihood))
+            self.monitor.check_end(has_units(self.likelihood))
 
     def _loss_where(
         self, known: Tensor, prediction: Tensor, target: Tensor, weight: Any, criterion: Any

@@ -20,7 +20,8 @@ from koss_plugins.adapters.neuralforecast.data_checks import (
 from koss_plugins.adapters.neuralforecast.outputs import has_units, output_shapes
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
-from koss_plugins.networks.recipe import can_fuse, check_outcome
+from koss_plugins.networks.monitor import FitMonitor
+from koss_plugins.networks.recipe import can_fuse
 
 
 class NeuralForecastAdapter(BatchTranslator):
@@ -45,6 +46,7 @@ class NeuralForecastAdapter(BatchTranslator):
         features = self.hist_exog_size, self.futr_exog_size, self.stat_exog_size
         shapes = Shapes(self.input_size, self.h, *features, series=self.n_series)
         self.network = config.build(shapes._replace(**output_shapes(self.loss)))
+        self.monitor = FitMonitor()
         self._best: tuple[float, dict[str, Tensor]] | None = None
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -77,6 +79,7 @@ class NeuralForecastAdapter(BatchTranslator):
         """Calibrate on the training part, once. A later `fit` carries on from the weights."""
         if stage == "fit":
             self.train()
+            self.monitor = FitMonitor()
             if not self.network.calibrated:
                 self.network.calibrate(*self._training_sample(self.trainer.datamodule.dataset))
                 if self.trainer.world_size > 1:  # DDP would align the tensors, but not the periods
@@ -107,7 +110,6 @@ class NeuralForecastAdapter(BatchTranslator):
     def on_train_end(self) -> None:
         if self._best is not None:
             self.load_state_dict(self._best[1])
-        elif self.global_step:
-            losses = [loss for _, loss in self.train_trajectories[-self.global_step :]]
-            check_outcome(losses, has_units(self.loss))
+        else:
+            self.monitor.check_end(has_units(self.loss))
         self._best = None

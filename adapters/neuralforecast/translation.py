@@ -12,7 +12,8 @@ from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
 from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, has_units, to_output
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.networks import Network, NetworkConfig, Window
-from koss_plugins.networks.recipe import check_progress, magnification, objective
+from koss_plugins.networks.monitor import FitMonitor
+from koss_plugins.networks.recipe import magnification, objective
 
 
 class BatchTranslator(LazyWindows, BaseModel):
@@ -20,6 +21,7 @@ class BatchTranslator(LazyWindows, BaseModel):
 
     network: Network
     network_config: NetworkConfig
+    monitor: FitMonitor
 
     # The host's steps pass one tensor along. These wait here for a later part of the same step.
     _series_zoom: Tensor | None = None
@@ -99,7 +101,7 @@ class BatchTranslator(LazyWindows, BaseModel):
                 location=forecast.location * zoom, unit=forecast.unit * zoom
             )
         if self.training:
-            check_progress(forecast, self.global_step)
+            self.monitor.check_step(forecast)
         elif self._trainer is not None and self.trainer.predicting:
             check_finite(forecast.location)
         self._penalty = forecast.penalty if self.training else None
@@ -136,6 +138,7 @@ class BatchTranslator(LazyWindows, BaseModel):
             self._series_zoom = magnification(standardise(training_part[:, batch["y_idx"]], mask))
         try:
             loss = super().training_step(batch, batch_idx)
+            self.monitor.losses.append(self.train_trajectories[-1][1])
             assert self._penalty is not None
             return objective(loss, self._penalty, has_units(self.loss))
         finally:

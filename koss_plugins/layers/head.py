@@ -28,6 +28,7 @@ class Outputs(NamedTuple):
     departure: Float[Tensor, ""]
     """The size of the correction. As a penalty, it keeps the forecast near the shortcut's where
     the data gives little reason to leave it."""
+    stray: Float[Tensor, ""]
 
 
 class Head(nn.Module):
@@ -119,4 +120,5 @@ class Head(nn.Module):
             distance = distance - distance.mean().clamp(-_WIDEST_OFFSET, _WIDEST_OFFSET)
         departure = distance.square().log1p().mean()  # the logarithm lets a large effect through
         location = history.shift + history.scale * forecast
-        return Outputs(location, scale * self.typical_error, extras, departure)
+        stray = correction.detach().abs().log1p().mean()
+        return Outputs(location, scale * self.typical_error, extras, departure, stray)

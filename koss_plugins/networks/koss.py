@@ -196,11 +196,11 @@ class KOSSNetwork(Network):
             return self.extrapolation(by_rows.flatten(0, 1), *timed).view_as(by_rows)
 
         lags = self.lag_windows.lags
-        location, unit, extras, departure = self.head(history, features, lags, in_true_time)
+        location, unit, extras, departure, stray = self.head(history, features, lags, in_true_time)
         penalty = self.restraint * departure + _SURPRISE_WEIGHT * surprise
         if self.training:
             clean = history.values.flatten(0, 1)[:_DRILL_WINDOWS].detach()
             penalty = penalty + _DRILL_WEIGHT * self.filter.drill(clean)
         if self.config.gain_l2:
             penalty = penalty + self._gain_penalty(learned)
-        return Forecast(location, unit, extras, penalty, departure.detach())
+        return Forecast(location, unit, extras, penalty, stray)

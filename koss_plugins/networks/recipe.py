@@ -1,7 +1,6 @@
 """How a network is trained, whatever the host."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,20 +11,8 @@ from torch import Tensor, nn
 from koss_plugins._shapes import Float
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.networks.validation import check_integer, check_number
-from koss_plugins.networks.window import Forecast
 
 _WARMUP_SHARE = 0.1
-_DIVERGED = math.log(1e6)  # the departure of forecasts that are a thousand typical errors astray
-
-
-class DivergenceError(RuntimeError):
-    """Training has gone wrong, and its weights are of no use."""
-
-    def __str__(self) -> str:
-        return (
-            f"training diverged: {self.args[0]}. Lower learning_rate tenfold, keep gradient "
-            "clipping on, and prefer 32-bit or bfloat16 precision to float16"
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,25 +59,6 @@ class Recipe:
 def can_fuse(precision: str, device: torch.device) -> bool:
     """Lightning can't clip the scaled gradients of a fused optimizer."""
     return precision in ("32-true", "64-true") and device.type in ("cpu", "cuda")
-
-
-def check_progress(forecast: Forecast, step: int) -> None:
-    """Stop a fit whose forecasts have become NaN, or huge."""
-    if not (forecast.departure + 0 * forecast.extras.detach().sum() < _DIVERGED):
-        raise DivergenceError(f"at step {step} the forecasts are NaN, or far outside the data")
-
-
-def check_outcome(losses: Sequence[float], has_units: bool) -> None:
-    """Refuse a fit that ends far worse than the linear map that it started from.
-
-    Each of many late batches must be well above each of the first, so that no spread of scales
-    among random batches can pass for it.
-    """
-    if len(losses) < 50:
-        return
-    first, last = max(losses[:3]), min(losses[-40:])
-    if last > (2 * first if has_units else first + math.log(2)) and (first > 0 or not has_units):
-        raise DivergenceError(f"the loss rose from {first:.3g} to {last:.3g}, and stayed there")
 
 
 def _rate(step: int, steps: int) -> float:

@@ -144,9 +144,11 @@ class TimeProNetwork(Network):
             misses.append(miss)
 
         features = tokens.transpose(1, 2).flatten(2)
-        location, unit, extras, departure = self.head(history, features, self.lag_windows.lags)
+        location, unit, extras, departure, stray = self.head(
+            history, features, self.lag_windows.lags
+        )
         if self.config.differencing:
             location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)
             unit = unit.square().cumsum(-1).sqrt()
         penalty = self.restraint * departure + _LAG_MISS_WEIGHT * sum(misses)
-        return Forecast(location, unit, extras, penalty, departure.detach())
+        return Forecast(location, unit, extras, penalty, stray)

@@ -73,8 +73,8 @@ class Forecast(NamedTuple):
     extras: Float[Tensor, "batch series horizon extras"]
     penalty: Float[Tensor, ""]
     """The network's own term of the training objective."""
-    departure: Float[Tensor, ""]
-    """The mean of log(1 + d^2), for the distance d from the linear map in typical errors."""
+    stray: Float[Tensor, ""]
+    """The mean of log(1 + |c|), for the standardised correction c to the linear map."""
 
     def quantiles(self) -> Float[Tensor, "batch series horizon extras"]:
         """The extras as quantiles in rising order, so that they never cross."""

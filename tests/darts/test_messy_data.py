@@ -7,7 +7,7 @@ from darts import TimeSeries
 from darts.utils.likelihood_models import GaussianLikelihood
 
 from koss_plugins import KOSSModel
-from koss_plugins.networks.recipe import DivergenceError
+from koss_plugins.networks.monitor import DivergenceError
 from tests.darts.helpers import as_series, backtest, mae, model, stacked, waves
 from tests.signals import INPUT_SIZE, NOISE_FLOOR, H
 

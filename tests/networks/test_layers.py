@@ -1,13 +1,12 @@
 """The layers that deal with gaps and irregular time, and the checks on a fit."""
 
-import numpy as np
 import pytest
 import torch
 
 from koss_plugins.layers.extrapolation import Extrapolation
 from koss_plugins.layers.gaps import GapFiller
 from koss_plugins.networks import KOSSConfig, Shapes, Window
-from koss_plugins.networks.recipe import DivergenceError, check_outcome
+from koss_plugins.networks.monitor import DivergenceError, FitMonitor
 
 
 @pytest.mark.parametrize("length", [1, 2, 60, 1500])
@@ -45,10 +44,16 @@ def test_more_data_means_less_restraint():
     assert found == pytest.approx([0.8, 0.6, 0.15, 0.02])
 
 
+def end_of_fit(losses, has_units=True, farthest=1.0):
+    monitor = FitMonitor()
+    monitor.losses, monitor.farthest = losses, farthest
+    monitor.check_end(has_units)
+
+
 def test_a_loss_that_stays_high_is_divergence_but_wild_batches_are_not():
     with pytest.raises(DivergenceError, match=r"rose from 1 to 3.*Lower learning_rate"):
-        check_outcome([1.0] * 5 + [3.0] * 60, has_units=True)
+        end_of_fit([1.0] * 5 + [3.0] * 60)
     with pytest.raises(DivergenceError):
-        check_outcome([-1.0] * 5 + [0.0] * 60, has_units=False)
-    for losses in np.random.default_rng(0).lognormal(0, 3, size=(500, 60)):
-        check_outcome(losses.tolist(), has_units=True)
+        end_of_fit([-1.0] * 5 + [0.0] * 60, has_units=False)
+    end_of_fit([1e-4] * 5 + [1e-3] * 60, farthest=0.01)  # noise-free data, and a sound fit
+    end_of_fit([1.0] + [100.0, 0.5] * 30)

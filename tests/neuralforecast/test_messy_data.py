@@ -8,7 +8,7 @@ from neuralforecast.utils import PredictionIntervals
 
 from koss_plugins import prepare_frame
 from koss_plugins.insight import describe
-from koss_plugins.networks.recipe import DivergenceError
+from koss_plugins.networks.monitor import DivergenceError
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
 from tests.signals import H
 
@@ -171,3 +171,8 @@ def test_a_recurring_peak_is_kept():
     y = 8.0 * (np.arange(400) % 12 == 5) + 0.1 * np.random.default_rng(0).normal(size=(3, 400))
     peaks = backtest(long_frame(y=y), max_steps=150).query("y > 4")
     np.testing.assert_allclose(peaks["forecast"], 8, atol=0.5)
+
+
+def test_a_fit_that_collapses_stops_too():
+    with pytest.raises(DivergenceError, match="Lower learning_rate"):
+        fit(panel(), h=24, input_size=48, learning_rate=0.1, num_lr_decays=1, max_steps=60)

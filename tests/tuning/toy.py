@@ -11,7 +11,7 @@ import torch
 from ray import tune
 from ray.tune.search.optuna import OptunaSearch
 
-from koss_plugins.networks.recipe import DivergenceError
+from koss_plugins.networks.monitor import DivergenceError
 from koss_plugins.tuning.search import Options, run_search
 from koss_plugins.tuning.staging import StagedSampler
 
