@@ -13,14 +13,14 @@ MAIN_JOB = """
 import sys
 sys.path.insert(0, sys.argv[1])
 import koss_plugins.adapters
-from koss_plugins import KOSS
+from koss_plugins import TimePro
 from neuralforecast import NeuralForecast
 from neuralforecast.utils import AirPassengersDF
 
 assert koss_plugins.adapters.__file__.startswith(sys.argv[1])
-model = KOSS(h=12, input_size=24, max_steps=2, logger=False)
+model = TimePro(h=12, input_size=24, n_series=1, max_steps=2, logger=False)
 result = NeuralForecast(models=[model], freq="ME").cross_validation(AirPassengersDF)
-assert (result["KOSS"] - result["y"]).abs().mean() < 30
+assert (result["TimePro"] - result["y"]).abs().mean() < 30
 """
 
 

@@ -31,7 +31,9 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded that has to run without this package."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    # Under torch 2.11, the first is also true while `torch.compile` traces.
+    exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return exporting or torch.jit.is_tracing()
 
 
 def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:

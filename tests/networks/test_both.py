@@ -25,7 +25,9 @@ def config(request):
 
 
 @pytest.fixture
-def network_and_window(config):
+def network_and_window(config, monkeypatch):
+    # The drill still runs, but its random faults would differ between two runs.
+    monkeypatch.setattr("koss_plugins.networks.koss._DRILL_WEIGHT", 0.0)
     window, shapes = random_window(device=DEVICE)
     network = shaken(config, shapes, window)
     if isinstance(config, KOSSConfig):

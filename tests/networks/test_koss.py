@@ -29,7 +29,12 @@ def test_gain_l2_penalises_both_gain_networks():
     penalised.load_state_dict(plain.state_dict())
     networks = plain.filter.network(), plain.blocks[0].network(torch.tensor(1))
     size = sum(n.w1.square().sum() + n.w2.square().sum() for n in networks)
-    torch.testing.assert_close(penalised(window).penalty - plain(window).penalty, 0.5 * size)
+
+    def penalty(network):
+        torch.manual_seed(0)  # for the drill
+        return network(window).penalty
+
+    torch.testing.assert_close(penalty(penalised) - penalty(plain), 0.5 * size)
 
 
 def test_nothing_sees_a_value_that_the_filter_rejects():

@@ -12,7 +12,8 @@ from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, 
 
 @pytest.fixture
 def filter_passes(monkeypatch):
-    """Every result of the real filter, as it runs."""
+    """Every result of the real filter on the data, as it runs."""
+    monkeypatch.setattr(ObservationFilter, "drill", lambda *_: 0)
     passes, causal = [], ObservationFilter.causal
 
     def recorded(*args):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from neuralforecast.losses import pytorch as losses
 
+from koss_plugins import KOSS, TimePro
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
 from tests.signals import SCALES, mixed_scales, season
 
@@ -24,20 +25,27 @@ def test_a_single_quantile():
     assert (result["y"] < result["forecast_ql0.9"]).mean() == pytest.approx(0.9, abs=0.06)
 
 
+INTERVALS = {
+    "MQLoss": lambda: losses.MQLoss(level=[80, 90]),
+    "Normal": lambda: losses.DistributionLoss("Normal", level=[80, 90], num_samples=300),
+    "StudentT": lambda: losses.DistributionLoss("StudentT", level=[80, 90], num_samples=300),
+    "ISQF": lambda: losses.DistributionLoss("ISQF", level=[80, 90], num_samples=200, num_pieces=2),
+    "GMM": lambda: losses.GMM(n_components=2, level=[80, 90], num_samples=300),
+}
+
+
+# Only with several series does the host's layout of outputs depend on the family.
 @pytest.mark.parametrize(
-    "loss",
-    [
-        lambda: losses.MQLoss(level=[80, 90]),
-        lambda: losses.DistributionLoss("Normal", level=[80, 90], num_samples=300),
-        lambda: losses.DistributionLoss("StudentT", level=[80, 90], num_samples=300),
-        lambda: losses.DistributionLoss("ISQF", level=[80, 90], num_samples=200, num_pieces=2),
-        lambda: losses.GMM(n_components=2, level=[80, 90], num_samples=300),
-    ],
-    ids=["MQLoss", "Normal", "StudentT", "ISQF", "GMM"],
+    ("cls", "loss"), [(KOSS, "MQLoss"), (KOSS, "Normal"), *((TimePro, name) for name in INTERVALS)]
 )
 def test_intervals_cover_series_of_very_different_scales(cls, loss):
     result = backtest(
-        long_frame(y=mixed_scales()), cls, held_out=900, step_size=6, loss=loss(), max_steps=150
+        long_frame(y=mixed_scales()),
+        cls,
+        held_out=900,
+        step_size=6,
+        loss=INTERVALS[loss](),
+        max_steps=150,
     )
     for level in (80, 90):
         np.testing.assert_allclose(coverage(result, level), level / 100, atol=0.05)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,10 @@ SPACE = {"first": tune.uniform(0, 1), "second": tune.choice(["plain", "best", "n
 
 
 def objective(config, folder, reporter):
+    # Workers start at different times, and the first would take every trial.
+    Path(folder, f"{os.getpid()}.worker").touch()
+    while len(list(Path(folder).glob("*.worker"))) < 2:
+        time.sleep(0.1)
     started = time.time()
     time.sleep(0.5)
     note = {"node": ray.get_runtime_context().get_node_id(), "threads": torch.get_num_threads()}

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._higher_order_ops import scan
 
 from koss_plugins._shapes import Bool, Float
+from koss_plugins.ops._backend import is_exporting
 from koss_plugins.ops._weights import FilterDynamics, Filtered
 
 # Season and trend can feed each other for some weights. The limit, far outside standardised
@@ -116,6 +117,6 @@ def observation_filter(
         spread_share=spread_share * seen,
     )
     start = _State(*(x.new_full((x.shape[0], 1), value) for value in (0, 0, INITIAL_SPREAD)))
-    run = _one_node if torch.compiler.is_exporting() else _loop
+    run = _one_node if is_exporting() and not torch.jit.is_tracing() else _loop
     found = run(start, _Given(*(column.T[..., None] for column in given)), dynamics, trust)
     return Filtered(*(series[..., 0].T for series in found))
