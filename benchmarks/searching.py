@@ -97,7 +97,8 @@ def main() -> None:
         .to_string()
     )
     for model, random in rows.query("method == 'random'").groupby("model"):
-        print(model, random.apply(worth, axis=1).groupby(random["task"]).mean().round(1), sep="\n")
+        spans = random.apply(worth, axis=1).groupby(random["task"]).mean()
+        print(model, spans.round(1).to_string(), sep="\n")
 
 
 if __name__ == "__main__":

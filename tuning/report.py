@@ -88,8 +88,7 @@ def plot_stages(trials: pd.DataFrame) -> "Figure":
         axes.set(xlabel=name, title=f"Stage {list(searched).index(stage) + 1}")
         if continuous:
             axes.set_xscale("log")
-        else:
-            axes.tick_params("x", labelrotation=30)
+        axes.tick_params("x", which="both", labelrotation=45)
     grid[0].set_ylabel("Validation score")
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure
