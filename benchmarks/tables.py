@@ -44,7 +44,7 @@ def standard(options: argparse.Namespace) -> None:
     def best(models: list[str]) -> pd.DataFrame:
         """For each task, the model with the least product of the two errors."""
         among = logs[logs.index.isin(models, level="model")]
-        return among.loc[among.sum(axis=1).groupby("task", sort=False).idxmax()].droplevel("model")
+        return among.loc[among.sum(axis=1).groupby("task", sort=False).idxmin()].droplevel("model")
 
     ratios = best(OURS) - best(peers)
     ratios.loc["geometric mean"] = ratios.mean()
