@@ -17,5 +17,5 @@ lint: .venv/installed
 # The package itself accepts any torch from 2.11 on.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[darts,dev,export,plot]"
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[darts,dev,export,plot]"
 	touch $@

@@ -16,8 +16,6 @@ from benchmarks.models import PEERS
 from benchmarks.results import options_parser
 
 OURS = ["KOSS", "TimePro"]
-HORIZONS = (96, 192, 336, 720)
-LONG_TASKS = ["ETTh1", "ETTh2", "ETTm1", "weather"]
 ERRORS = ["test_mse", "test_mae"]
 
 
@@ -85,28 +83,6 @@ def timepro(options: argparse.Namespace) -> None:
     show(cells(run(options, models, ["los_speed", "traffic_20"]), "model", "task"))
 
 
-def horizons(options: argparse.Namespace) -> None:
-    """Validation at a horizon of 336 picks each dataset's model and lookback."""
-    found = []
-    for name in LONG_TASKS:
-        tried = run(
-            options, OURS, [f"{name}:{size}:336:23" for size in (336, 720)], splits="validation"
-        )
-        best = tried.loc[tried["validation_mse"].idxmin()]
-        for label, model, size in (
-            ("96", "TimePro", 96),
-            ("picked", best["model"], best["task"].split(":")[1]),
-        ):
-            rows = run(options, [model], [f"{name}:{size}:{h}" for h in HORIZONS], splits="test")
-            mse = dict(
-                zip(HORIZONS, rows.groupby("task", sort=False)["test_mse"].mean(), strict=True)
-            )
-            found.append({"task": name, "lookback": label, "model": f"{model}, {size}"} | mse)
-    table = pd.DataFrame(found).drop(columns="lookback").set_index(["task", "model"])
-    show(table.assign(mean=table.mean(axis=1)).round(3))
-    show(cells(run(options, ["KOSS"], ["ETTh1:336:720"], splits="test"), "task", "model"))
-
-
 def race(options: argparse.Namespace) -> None:
     """How long our models train until they match each peer's final validation MAE."""
     short = [f"{name}(max_steps={steps})" for name in OURS for steps in (30, 150)]
@@ -140,7 +116,7 @@ def race(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {f.__name__: f for f in (standard, damage, ablations, timepro, horizons, race)}
+    tables = {f.__name__: f for f in (standard, damage, ablations, timepro, race)}
     parser = options_parser(__doc__, "accuracy")
     parser.add_argument("table", choices=tables)
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""KOSS with one part taken out or swapped, and the blocks that it is compared with."""
+"""KOSS with one part taken out or swapped."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,6 @@ from mambapy.mamba import MambaBlock, MambaConfig
 from torch import Tensor, nn
 
 from koss_plugins.layers.filter import Smoothed
-from koss_plugins.ops import linear_scan
 
 
 class Mamba(nn.Module):
@@ -20,23 +19,6 @@ class Mamba(nn.Module):
 
     def forward(self, tokens: Tensor, *_: Any) -> Tensor:
         return tokens + self.block(tokens)
-
-
-class FixedStateSpace(nn.Module):
-    """A diagonal S4-style block: gated like the others, but its recurrence ignores the input."""
-
-    def __init__(self, size: int, state_size: int) -> None:
-        super().__init__()
-        self.signal, self.gate, self.projection = (nn.Linear(size, size) for _ in range(3))
-        steps = torch.empty(size, 1).uniform_(-7, -2.3)
-        self.log_rate = nn.Parameter(steps + torch.arange(1.0, state_size + 1).log())
-        self.readout = nn.Parameter(torch.randn(size, state_size) / state_size**0.5)
-        self.skip = nn.Parameter(torch.ones(size))
-
-    def forward(self, tokens: Tensor, *_: Any) -> Tensor:
-        x, decay = nn.functional.silu(self.signal(tokens)), torch.exp(-self.log_rate.exp())
-        y = (linear_scan(decay, (1 - decay) * x[..., None]) * self.readout).sum(-1) + self.skip * x
-        return tokens + self.projection(y * nn.functional.silu(self.gate(tokens)))
 
 
 def _no_filter(network: Any) -> None:

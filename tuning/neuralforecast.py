@@ -20,7 +20,14 @@ from koss_plugins.adapters.neuralforecast.data_checks import rows_ahead
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.networks.validation import check_integer
 from koss_plugins.tuning.search import CHECKS, Options, Reporter, run_search
-from koss_plugins.tuning.spaces import UnseenLags, defaults, lag_candidates, search_space, stages
+from koss_plugins.tuning.spaces import (
+    UnseenLags,
+    defaults,
+    is_grid,
+    lag_candidates,
+    search_space,
+    stages,
+)
 from koss_plugins.tuning.staging import StagedSampler
 
 _LOOKBACK_IN_HORIZONS = 4
@@ -119,7 +126,7 @@ class StagedAuto(BaseAuto):
         if callable(self.config):
             settings = self.config(optuna.trial.FixedTrial(self._sampler(self.config).baseline))
         else:
-            grids = {k: v["grid_search"][0] for k, v in self.config.items() if _is_grid(v)}
+            grids = {k: v["grid_search"][0] for k, v in self.config.items() if is_grid(v)}
             settings = self.config | grids | self._sampler(self.config).baseline
         with torch.random.fork_rng(devices=[]):
             return self.model_class(**copy.deepcopy(settings))
@@ -150,7 +157,7 @@ class StagedAuto(BaseAuto):
     def _tune_model(
         self, dataset: Any, val_size: int, test_size: int, search_alg: Any, config: Any, **_: Any
     ) -> tune.ResultGrid:
-        if search_alg is None and not any(map(_is_grid, config.values())):
+        if search_alg is None and not any(map(is_grid, config.values())):
             search_alg = self._sampler(config)
         run_config = self.ray_options.run_config
         options = Options(
@@ -199,10 +206,6 @@ class StagedAuto(BaseAuto):
         forecasts = super().predict(*args, **kwargs)
         self.explanations = self.model.explanations
         return forecasts
-
-
-def _is_grid(value: Any) -> bool:
-    return isinstance(value, dict) and "grid_search" in value
 
 
 def _scratch_trial() -> optuna.Trial:

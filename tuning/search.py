@@ -2,11 +2,9 @@
 
 import copy
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
-from unittest.mock import patch
 
 import pytorch_lightning as pl
 import ray
@@ -14,9 +12,12 @@ import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search.sample import Domain
 
 from koss_plugins.networks.monitor import DivergenceError
 from koss_plugins.tuning.fingerprint import fingerprint
+from koss_plugins.tuning.journal import Journal, key_of
+from koss_plugins.tuning.spaces import is_grid
 from koss_plugins.tuning.staging import StagedSampler
 
 Objective: TypeAlias = Callable[[dict[str, Any], Any, "Reporter"], float]
@@ -45,8 +46,18 @@ class Reporter(pl.Callback):
 
 
 def _trial(
-    config: dict[str, Any], objective: Objective, data: Any, metric: str, baseline: dict[str, Any]
+    config: dict[str, Any],
+    objective: Objective,
+    data: Any,
+    metric: str,
+    baseline: dict[str, Any],
+    searched: list[str],
+    ended: dict[str, list[dict[str, Any]]],
 ) -> None:
+    if reports := ended.get(key_of(config, searched)):
+        for report in reports:  # ASHA and the later stages then decide as they did before
+            tune.report(report)
+        return
     torch.set_num_threads(max(1, int(tune.get_context().get_trial_resources().head_cpus)))
     # The baseline always runs to its end, so that the winner has beaten it there.
     reporter = Reporter(metric, stoppable=not baseline.items() <= config.items())
@@ -127,41 +138,38 @@ def run_search(
     `metric` is the name under which the host logs its validation loss. A `StagedSampler` as
     `searcher` brings ASHA with it; any other is one of Ray's.
     """
-    baseline, at_once, scheduler, plan = {}, num_samples, copy.deepcopy(options.scheduler), None
+    baseline, at_once, scheduler = {}, num_samples, copy.deepcopy(options.scheduler)
     if isinstance(searcher, StagedSampler):
-        baseline, num_samples, plan = searcher.baseline, len(searcher), searcher.plan
+        baseline, num_samples = searcher.baseline, len(searcher)
         at_once = 1 + searcher.stage_of.count(1)
         asha = {"grace_period": 100 // CHECKS, "max_t": 100, "reduction_factor": 3}
         scheduler, searcher = scheduler or ASHAScheduler("percent", **asha), StagedSearch(searcher)
 
+    searched = [
+        name for name, value in space.items() if isinstance(value, Domain) or is_grid(value)
+    ]
+    run_config, ended = copy.copy(options.run_config), {}
+    if run_config.name:  # other data or another space must not resume it
+        run_config.name += f"-{fingerprint([data, space])}"
+        journal = Journal(run_config, searched)
+        run_config.callbacks, ended = [*(run_config.callbacks or ()), journal], journal.read()
+
     resources = _resources(options, at_once)
     stored = {"objective": objective, "data": data, "metric": metric, "baseline": baseline}
-    trainable = tune.with_resources(tune.with_parameters(_trial, **stored), resources)
-    run_config = copy.copy(options.run_config)
-    if run_config.name:  # other data or another space must not resume it
-        run_config.name += f"-{fingerprint([data, space, num_samples, plan])}"
-    path = f"{run_config.storage_path}/{run_config.name}"
-    if run_config.name and tune.Tuner.can_restore(path, run_config.storage_filesystem):
-        tuner = tune.Tuner.restore(
-            path, trainable, param_space=space, storage_filesystem=run_config.storage_filesystem
-        )
-    else:
-        settings = tune.TuneConfig(
-            metric="loss",
-            mode="min",
-            search_alg=searcher,
-            scheduler=scheduler,
-            num_samples=num_samples,
-            time_budget_s=options.time_budget,
-            reuse_actors=True,  # a new worker spends longer importing than training
-            trial_dirname_creator=lambda trial: trial.trial_id,  # Windows limits a path's length
-        )
-        tuner = tune.Tuner(
-            trainable, param_space=space, tune_config=settings, run_config=run_config
-        )
-    # Left alone, Ray saves a search's state so seldom that a kill would lose finished trials.
-    with patch.dict(os.environ, {"TUNE_GLOBAL_CHECKPOINT_S": "0"} if run_config.name else {}):
-        results = tuner.fit()
+    trainable = tune.with_parameters(_trial, **stored, searched=searched, ended=ended)
+    settings = tune.TuneConfig(
+        metric="loss",
+        mode="min",
+        search_alg=searcher,
+        scheduler=scheduler,
+        num_samples=num_samples,
+        time_budget_s=options.time_budget,
+        reuse_actors=True,  # a new worker spends longer importing than training
+        trial_dirname_creator=lambda trial: trial.trial_id,  # Windows limits a path's length
+    )
+    trainable = tune.with_resources(trainable, resources)
+    tuner = tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run_config)
+    results = tuner.fit()
     _raise_if_none_finished(results)
     results._experiment_analysis.default_metric = "final_loss"
     return results

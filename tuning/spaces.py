@@ -30,6 +30,10 @@ class UnseenLags(Categorical):
     """Lag candidates that were made without data. A search that has the data replaces them."""
 
 
+def is_grid(value: Any) -> bool:
+    return isinstance(value, dict) and "grid_search" in value
+
+
 def _host_name(model: Any, name: str) -> str:
     return {"batch": model.batch_argument, "lookback": model.lookback_argument}.get(name, name)
 

@@ -1,0 +1,51 @@
+"""What each ended trial reported, kept so that an interrupted search needn't train it again.
+
+Ray's own snapshot of a search is rewritten in place, and a kill can leave it empty.
+"""
+
+import contextlib
+import json
+from typing import Any
+
+from pyarrow.fs import FileSelector, FileSystem
+from ray import tune
+
+from koss_plugins.tuning.fingerprint import fingerprint
+
+_REPORTED = ("loss", "percent", "final_loss", "failure")
+
+
+def key_of(config: dict[str, Any], searched: list[str]) -> str:
+    return fingerprint({name: config[name] for name in searched})
+
+
+class Journal(tune.Callback):
+    """One small file for each trial, in the search's own folder."""
+
+    def __init__(self, run_config: Any, searched: list[str]) -> None:
+        self.files, self.folder = run_config.storage_filesystem, str(run_config.storage_path)
+        if self.files is None:
+            self.files, self.folder = FileSystem.from_uri(self.folder)
+        self.folder += f"/{run_config.name}/journal"
+        self.files.create_dir(self.folder)
+        self.searched = searched
+        self.running: dict[str, list[dict[str, Any]]] = {}
+
+    def read(self) -> dict[str, list[dict[str, Any]]]:
+        ended = {}
+        for entry in self.files.get_file_info(FileSelector(self.folder)):
+            # A file that the kill cut short is a trial to run again.
+            with self.files.open_input_stream(entry.path) as file, contextlib.suppress(ValueError):
+                ended[entry.base_name] = json.loads(file.read())
+        return ended
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
+    ) -> None:
+        report = {name: result[name] for name in _REPORTED if name in result}
+        self.running.setdefault(trial.trial_id, []).append(report)
+
+    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        path = f"{self.folder}/{key_of(trial.config, self.searched)}"
+        with self.files.open_output_stream(path) as file:
+            file.write(json.dumps(self.running.pop(trial.trial_id, [])).encode())
