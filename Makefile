@@ -14,8 +14,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The package itself accepts any torch from 2.11 on.
+# The package itself accepts any torch from 2.11 on. pip would compile bytecode on one core, for the
+# libraries' own tests too. A few of their files are templates, which don't compile.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable ".[darts,dev,export,plot]"
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[darts,dev,export,plot]"
+	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib
 	touch $@

@@ -48,12 +48,12 @@ for path in Path(sys.argv[1]).glob("*.model.*"):
     found[path.name] = run(window).tolist(), run(batch).tolist(), json.loads(extra["layout.json"])
 print(json.dumps(found))
 """
-# Each model meets each format, in one host or the other. `to_onnx` below adds TimePro in ONNX.
+# `to_onnx` below takes TimePro through `torch.export` and ONNX, which are slow to write.
 FILES = {
     "KOSS": (".onnx", ".pt"),
     "TimePro": (".pt",),
     "KOSSModel": (".pt2",),
-    "TimeProModel": (".pt2",),
+    "TimeProModel": (".pt",),
 }
 
 

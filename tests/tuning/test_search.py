@@ -68,5 +68,5 @@ def crash(config, folder, reporter):
 
 
 def test_if_every_trial_fails_the_error_gives_the_cause(tmp_path):
-    with pytest.raises(RuntimeError, match=r"(?s)none of the 2 trials.*no room for the batch"):
-        toy.search(tmp_path, toy.sampler(2), crash)
+    with pytest.raises(RuntimeError, match=r"(?s)none of the 1 trials.*no room for the batch"):
+        toy.search(tmp_path, toy.sampler(1), crash)

@@ -34,9 +34,9 @@ def objective(config, folder, reporter):
     return config["first"] + {"plain": 1, "best": 0, "nan": math.nan}[config["second"]]
 
 
-def sampler(num_samples, second="plain"):
+def sampler(num_samples):
     distributions = OptunaSearch.convert_search_space(SPACE)
-    baseline = {"first": 0.9, "second": second}
+    baseline = {"first": 0.9, "second": "plain"}
     return StagedSampler(distributions, [("first",), ("second",)], baseline, num_samples)
 
 
