@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -9,6 +10,8 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already share the cores
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+# The hosts hold millions of objects, and the usual threshold has them walked all the time.
+gc.set_threshold(200_000)
 
 
 @pytest.fixture(params=["numba", "triton"])

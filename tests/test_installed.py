@@ -18,7 +18,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.utils import AirPassengersDF
 
 assert koss_plugins.adapters.__file__.startswith(sys.argv[1])
-model = TimePro(h=12, input_size=24, n_series=1, max_steps=2, logger=False)
+model = TimePro(h=12, input_size=24, n_series=1, max_steps=20, logger=False)
 result = NeuralForecast(models=[model], freq="ME").cross_validation(AirPassengersDF)
 assert (result["TimePro"] - result["y"]).abs().mean() < 30
 """

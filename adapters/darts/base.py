@@ -28,7 +28,15 @@ from koss_plugins.networks.validation import check_integer
 _RECIPE = ("learning_rate", "weight_decay", "max_steps")
 _EPOCH_STEPS = 100
 # These leave the meaning of the weights as it is, so `load_weights` lets them differ.
-_TRAINING_ONLY = ("dropout", "mixing_dropout", "gain_l2", "backend", "gradient_checkpointing")
+_TRAINING_ONLY = (
+    "dropout",
+    "mixing_dropout",
+    "spectral_loss",
+    "series_per_step",
+    "gain_l2",
+    "backend",
+    "gradient_checkpointing",
+)
 
 
 class DartsAdapter(MixedCovariatesTorchModel):
@@ -149,21 +157,25 @@ class DartsAdapter(MixedCovariatesTorchModel):
             available = len(train_dataset) * getattr(train_dataset, "stride", 1) * shapes.series
             module.calibrate(calibration_batch(train_dataset, most), available)
 
-        separate = by_steps and self._components_are_separable(module)
+        drawn = self._components_per_window(module, by_steps)
         batch_size = stock.batch_size
         if by_steps and not given:
             batch_size = self.recipe.windows_per_step(shapes.series)
-            if not (separate or self.config_class.multivariate):
+            if not (drawn or self.config_class.multivariate):
                 batch_size = max(8, batch_size // shapes.series)
         steps = math.ceil(self.recipe.max_steps / max(1, self.n_epochs)) if by_steps else None
-        parts["datamodule"] = WindowFeed(stock, batch_size, steps, separate)
+        parts["datamodule"] = WindowFeed(stock, batch_size, steps, drawn)
         return parts
 
-    def _components_are_separable(self, module: DartsModule) -> bool:
-        """Whether all that a training step computes treats each component by itself."""
+    def _components_per_window(self, module: DartsModule, by_steps: bool) -> int | None:
+        """How many components a training window should draw. None keeps them as they are."""
         plain_loss = type(module.criterion).__module__.startswith(("torch.", "darts."))
-        linked = self.config_class.multivariate or is_joint(module.likelihood)
-        return plain_loss and not linked and not len(module.train_metrics)
+        if not plain_loss or is_joint(module.likelihood) or len(module.train_metrics):
+            return None  # these may know a component by its position
+        if not self.config_class.multivariate:
+            return 1 if by_steps else None
+        drawn = self.network_config.series_in_step(module.n_targets)
+        return drawn if drawn < module.n_targets else None
 
     def _train(self, trainer: pl.Trainer, model: DartsModule, **options: Any) -> None:
         model.stops_on_divergence = True

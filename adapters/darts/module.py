@@ -3,11 +3,17 @@
 import copy
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import torch
 from darts.models.forecasting.pl_forecasting_module import PLForecastingModule
-from darts.utils.data.torch_datasets.utils import ModuleStage, PLModuleInput, PLModuleOutput
+from darts.utils.data.torch_datasets.utils import (
+    ModuleStage,
+    PLModuleInput,
+    PLModuleOutput,
+    TorchInferenceBatch,
+)
 from darts.utils.torch import MonteCarloDropout
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -21,8 +27,10 @@ from koss_plugins.adapters.darts.likelihoods import (
 )
 from koss_plugins.adapters.limits import check_finite
 from koss_plugins.networks import Forecast, NetworkConfig, Shapes, Window
+from koss_plugins.networks.migration import migrate_optimizer
 from koss_plugins.networks.monitor import FitMonitor
-from koss_plugins.networks.recipe import can_fuse, objective
+from koss_plugins.networks.objective import objective, spectral_term
+from koss_plugins.networks.recipe import can_fuse
 
 
 def _allow_monte_carlo(module: nn.Module) -> None:
@@ -151,10 +159,15 @@ class DartsModule(PLForecastingModule):
             prediction, target = prediction * zoom[..., None], target * zoom
         loss = self._loss_where(known, prediction, target, weight, criterion)
         share = int(known.sum()) * len(target) / known.numel()
+        penalty, spectral = forecast.penalty, self.network.config.spectral_loss
         if self.training:
             self.monitor.losses.append(loss.item())
+            if spectral and self.likelihood is None and isinstance(criterion, nn.L1Loss):
+                errors = torch.where(known, prediction[..., 0] - target, 0)
+                errors = errors if weight is None else errors * torch.where(known, weight, 0)
+                penalty = penalty + spectral * spectral_term(errors)
         self.log(f"{stage.value}_loss", loss, batch_size=share, prog_bar=True, sync_dist=True)
-        return objective(loss, forecast.penalty, has_units(self.likelihood))
+        return objective(loss, penalty, has_units(self.likelihood))
 
     def on_train_start(self) -> None:
         self.monitor = FitMonitor()
@@ -179,6 +192,16 @@ class DartsModule(PLForecastingModule):
             target = target[kept].view(shape)
         return self._compute_loss(PLModuleOutput(prediction), target, criterion, weight)
 
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        """Lightning would search each window's schema for tensors, which outlasts a forecast."""
+        if not isinstance(batch, TorchInferenceBatch):
+            return super().transfer_batch_to_device(batch, device, dataloader_idx)
+        tensors = batch.replace(series_schema=None, pred_time=None)
+        moved = super().transfer_batch_to_device(tensors, device, dataloader_idx)
+        return moved.replace(series_schema=batch.series_schema, pred_time=batch.pred_time)
+
     def _produce_predict_output(self, x: PLModuleInput) -> PLModuleOutput:
         """A guard for the routes that pass no series: custom datasets, and SHAP."""
         if x.past_target.isnan().all(1).any():
@@ -197,6 +220,8 @@ class DartsModule(PLForecastingModule):
             chosen = super().configure_optimizers()
         finally:
             self.optimizer_cls = asked
+        optimizer = chosen if self.lr_scheduler_cls is None else chosen[0][0]
+        optimizer.register_load_state_dict_pre_hook(partial(migrate_optimizer, self.network))
         steps = self.trainer.estimated_stepping_batches
         if self.lr_scheduler_cls is not None or not 0 < steps < math.inf:
             return chosen

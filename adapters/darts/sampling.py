@@ -13,13 +13,15 @@ from darts.utils.data.torch_datasets.utils import (
     _batch_collate_fn_train,
 )
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from koss_plugins._shapes import Float
 from koss_plugins.layers.normalisation import Standardised, standardise
-from koss_plugins.networks.recipe import magnification
+from koss_plugins.networks.objective import magnification
 
 _BY_COMPONENT = ("past_target", "future_target", "sample_weight")
+_ZOOMS_AT_ONCE = 2**20  # values
 
 
 @dataclass(slots=True)
@@ -29,15 +31,17 @@ class ZoomedBatch(TorchTrainingBatch):
 
 
 def _zooms(dataset: ShiftedTorchTrainingDataset) -> Float[np.ndarray, "series components"]:
-    frames = []
-    for series in dataset.series:
-        values = torch.tensor(series.all_values(copy=False)[..., 0].T)
+    frames, arrays = [], [series.all_values(copy=False)[..., 0] for series in dataset.series]
+    at_once = max(1, _ZOOMS_AT_ONCE // max(array.size for array in arrays))
+    for first in range(0, len(arrays), at_once):
+        part = [torch.tensor(array) for array in arrays[first : first + at_once]]
+        values = pad_sequence(part, batch_first=True, padding_value=torch.nan).mT
         frames.append(standardise(values, ~values.isnan())[1:])
-    shift, scale = (torch.stack(part) for part in zip(*frames, strict=True))
+    shift, scale = (torch.cat(part) for part in zip(*frames, strict=True))
     return magnification(Standardised(shift, shift, scale))[..., 0].numpy()
 
 
-def _one_component(sample: TorchTrainingSample, at: slice) -> TorchTrainingSample:
+def _with_components(sample: TorchTrainingSample, at: slice | np.ndarray) -> TorchTrainingSample:
     """What has one column, or one static row, for all components stays as it is."""
     arrays = {name: getattr(sample, name) for name in _BY_COMPONENT}
     changes = {k: x[:, at] for k, x in arrays.items() if x is not None and x.shape[1] > 1}
@@ -49,13 +53,13 @@ def _one_component(sample: TorchTrainingSample, at: slice) -> TorchTrainingSampl
 class TrainingWindows(TorchTrainingDataset):
     """Pairs each window with its series' zoom. Given `draws`, an epoch is that many random ones.
 
-    With `one_component`, each is of one random component: a univariate network learns more from
-    many dates than from many components at one date.
+    Given `width`, each is of that many random components: a network learns more from many dates
+    than from many components at one date.
     """
 
-    def __init__(self, windows: Any, draws: int | None, one_component: bool) -> None:
+    def __init__(self, windows: Any, draws: int | None, width: int | None) -> None:
         super().__init__()
-        self.windows, self.draws, self.one_component = windows, draws, one_component
+        self.windows, self.draws, self.width = windows, draws, width
         self.components = windows[0].past_target.shape[1]
         self.zooms = np.ones((1, self.components), np.float32)
         if isinstance(windows, ShiftedTorchTrainingDataset):
@@ -68,7 +72,8 @@ class TrainingWindows(TorchTrainingDataset):
         return self.__getitems__([index])[0]
 
     def __getitems__(self, indices: list[int]) -> list[Any]:
-        count, at = len(self.windows), slice(None)
+        count = len(self.windows)
+        at: slice | np.ndarray = slice(None)
         if self.draws:
             # Processes that share a seed get different indices, and so different windows.
             indices = (torch.randint(2**62, (len(indices),)) + torch.tensor(indices)).tolist()
@@ -76,9 +81,12 @@ class TrainingWindows(TorchTrainingDataset):
         for index in indices:
             component, window = divmod(index % (count * self.components), count)
             sample = self.windows[window]
-            if self.one_component:
+            if self.width == 1:
                 at = slice(component, component + 1)
-                sample = _one_component(sample, at)
+            elif self.width:
+                at = torch.randperm(self.components)[: self.width].numpy()
+            if self.width:
+                sample = _with_components(sample, at)
             found.append((sample, self.zooms[window * len(self.zooms) // count, at]))
         return found
 
@@ -94,18 +102,18 @@ class WindowFeed(TorchDataModule):
     """Darts' data module, with `TrainingWindows` and epochs of `steps` steps if that is given."""
 
     def __init__(
-        self, stock: TorchDataModule, batch_size: int, steps: int | None, one_component: bool
+        self, stock: TorchDataModule, batch_size: int, steps: int | None, width: int | None
     ) -> None:
         options = stock.dataloader_kwargs | {"shuffle": stock.shuffle}
         super().__init__(stock.train_dataset, stock.val_dataset, None, batch_size, None, options)
-        self.steps, self.one_component = steps, one_component
+        self.steps, self.width = steps, width
 
     def train_dataloader(self) -> DataLoader:
         options = self.dataloader_kwargs
         if options["collate_fn"] is not _batch_collate_fn_train or options.get("sampler"):
             return super().train_dataloader()  # the user's own way with the dataset's own samples
         draws = self.steps and self.steps * self.batch_size
-        windows = TrainingWindows(self.train_dataset, draws, self.one_component)
+        windows = TrainingWindows(self.train_dataset, draws, self.width)
         options = options | {"collate_fn": _collate, "shuffle": self.shuffle}
         return DataLoader(windows, self.batch_size, **options)
 

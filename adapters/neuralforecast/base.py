@@ -47,6 +47,12 @@ class NeuralForecastAdapter(BatchTranslator):
         shapes = Shapes(self.input_size, self.h, *features, series=self.n_series)
         self.network = config.build(shapes._replace(**output_shapes(self.loss)))
         self.monitor = FitMonitor()
+        drawn = config.series_in_step(self.n_series)
+        # A threshold of availability is a statement about all the series together.
+        if drawn < self.n_series and not (
+            self.min_insample_fraction or self.min_outsample_fraction
+        ):
+            self.batch_size, self.drop_last_loader = drawn, True
         self._best: tuple[float, dict[str, Tensor]] | None = None
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """Training windows that are cut only once they are drawn.
 
 At every step NeuralForecast copies each window of each series in the batch, and then keeps a few.
-That takes far longer than our networks do.
+That takes far longer than our networks do, and on long series so does shuffling their numbers.
 """
 
 from typing import Any
@@ -11,12 +11,17 @@ from torch import Tensor
 
 from koss_plugins._shapes import Float, Int
 
+_MANY = 32  # times the windows of a step; with fewer, listing them all costs little
+
 
 class _PerWindow:
     """Indexed by window number, as the host indexes its own tensor of every window."""
 
     def __init__(self, view: Tensor, by_series: bool) -> None:
         self.view, self.by_series, self.device = view, by_series, view.device
+
+    def __len__(self) -> int:
+        return self.view.shape[1] * (len(self.view) if self.by_series else 1)
 
     def __getitem__(self, index: Int[Tensor, " drawn"]) -> Tensor:
         if not self.by_series:
@@ -41,6 +46,11 @@ class LazyWindows:
     def _create_windows(self: Any, batch: dict[str, Any], step: str) -> tuple[Any, ...]:
         if step != "train":
             return super()._create_windows(batch, step)  # type: ignore[misc]
+        processes = self.trainer.world_size if self._trainer else 1
+        return self.training_windows(batch, (self.windows_batch_size or 0) * processes)
+
+    def training_windows(self: Any, batch: dict[str, Any], enough: int = 0) -> tuple[Any, ...]:
+        """The host's result. Of very many windows it lists a random few, if `enough` is given."""
         temporal, columns = batch["temporal"], batch["temporal_cols"]
         held_out, span = self.val_size + self.test_size, self.input_size + self.h
         temporal = self.padder_train(temporal[..., :-held_out] if held_out else temporal)
@@ -66,16 +76,27 @@ class LazyWindows:
             columns = columns.delete(at)
 
         mask = temporal[:, columns.get_loc("available_mask")]
-        seen = (mask if by_series else mask.sum(0, keepdim=True)).cumsum(-1, dtype=torch.int64)
-        seen = torch.nn.functional.pad(seen, (1, 0)).unfold(-1, span + 1, self.step_size)
-        start, cutoff, end = seen[..., 0], seen[..., self.input_size], seen[..., span]
-        least_in = max(1, int(self.input_size * self.min_insample_fraction * self.n_series))
-        least_out = max(1, int(self.h * self.min_outsample_fraction * self.n_series))
-        usable = ((cutoff - start >= least_in) & (end - cutoff >= least_out)).flatten().nonzero()
+        together = 1 if by_series else len(mask)
+        least_in = max(1, int(self.input_size * self.min_insample_fraction * together))
+        least_out = max(1, int(self.h * self.min_outsample_fraction * together))
+        masks = _PerWindow(windows_of(mask), by_series)
+        usable = mask.new_empty(0, dtype=torch.int64)
+        if 0 < _MANY * enough < len(masks):
+            drawn = torch.randint(len(masks), (2 * enough,), device=mask.device)
+            before, after = (
+                x.sum((1, 2)) for x in masks[drawn].split([self.input_size, self.h], 1)
+            )
+            usable = drawn[(before >= least_in) & (after >= least_out)]
+        if len(usable) < max(1, enough):
+            seen = (mask if by_series else mask.sum(0, keepdim=True)).cumsum(-1, dtype=torch.int64)
+            seen = torch.nn.functional.pad(seen, (1, 0)).unfold(-1, span + 1, self.step_size)
+            start, cutoff, end = seen[..., 0], seen[..., self.input_size], seen[..., span]
+            is_usable = (cutoff - start >= least_in) & (end - cutoff >= least_out)
+            usable = is_usable.flatten().nonzero()[:, 0]
         if not len(usable):
             raise ValueError("No windows available for training")
 
         windows, static = _PerWindow(windows_of(temporal), by_series), batch.get("static")
         if static is not None and by_series:
             static = windows.repeated(static)
-        return windows, static, batch.get("static_cols"), usable[:, 0], weights, columns
+        return windows, static, batch.get("static_cols"), usable, weights, columns

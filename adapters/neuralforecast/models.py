@@ -26,6 +26,7 @@ class KOSS(NeuralForecastAdapter):
         head_size: Width of the head's hidden layer.
         patch_length: Time steps per token. None is `input_size // 21`, within 1 to 24.
         dropout: Share of the head's inputs dropped in training.
+        spectral_loss: Share of the MAE that training takes on the spectrum of the errors.
         omega_cutoff: Where the derivative's pass band ends, in radians per token.
         derivative: "spectral", or the local "wavelet".
         segment_length: Tokens for which the gain sees one state. 1 is the exact closed loop.
@@ -58,6 +59,7 @@ class KOSS(NeuralForecastAdapter):
         head_size: int = KOSSConfig.head_size,
         patch_length: int | None = KOSSConfig.patch_length,
         dropout: float = KOSSConfig.dropout,
+        spectral_loss: float = KOSSConfig.spectral_loss,
         omega_cutoff: float = KOSSConfig.omega_cutoff,
         derivative: DerivativeKind = KOSSConfig.derivative,
         segment_length: int = KOSSConfig.segment_length,
@@ -91,13 +93,15 @@ class TimePro(NeuralForecastAdapter):
             autocorrelation of the training part.
         rank: Width of the two factors of the variable correlation, above 50 series.
         mixing_dropout: Share of series that train on a window without hearing from the others.
+        series_per_step: The most series that a training step draws. None is all of them.
         fusion: "outer" for the product of the two states, or "concat".
         variable_branch: Whether series inform each other.
         time_branch: Whether to keep the state over lags.
         instance_norm: Whether to standardise each window by itself, or all as in training.
         differencing: Whether to forecast changes and add them up.
         gradient_checkpointing: Whether to recompute each block in the backward pass.
-        windows_batch_size: Windows per training step. None is `64 // n_series`, at least 8.
+        windows_batch_size: Windows per training step. None is `64 // n_series`, at least 8, and 16
+            above 64 series.
     """
 
     MULTIVARIATE = True
@@ -115,9 +119,11 @@ class TimePro(NeuralForecastAdapter):
         head_size: int = TimeProConfig.head_size,
         patch_length: int | None = TimeProConfig.patch_length,
         dropout: float = TimeProConfig.dropout,
+        spectral_loss: float = TimeProConfig.spectral_loss,
         lags: Lags = TimeProConfig.lags,
         rank: int = TimeProConfig.rank,
         mixing_dropout: float = TimeProConfig.mixing_dropout,
+        series_per_step: int | None = TimeProConfig.series_per_step,
         fusion: FusionKind = TimeProConfig.fusion,
         variable_branch: bool = TimeProConfig.variable_branch,
         time_branch: bool = TimeProConfig.time_branch,

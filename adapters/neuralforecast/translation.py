@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from neuralforecast.common._base_model import BaseModel
+from neuralforecast.losses.pytorch import MAE
 from neuralforecast.tsdataset import TimeSeriesLoader
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, has
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.networks import Network, NetworkConfig, Window
 from koss_plugins.networks.monitor import FitMonitor
-from koss_plugins.networks.recipe import magnification, objective
+from koss_plugins.networks.objective import magnification, objective, spectral_term
 
 
 class BatchTranslator(LazyWindows, BaseModel):
@@ -26,6 +27,8 @@ class BatchTranslator(LazyWindows, BaseModel):
     # The host's steps pass one tensor along. These wait here for a later part of the same step.
     _series_zoom: Tensor | None = None
     _zoom: Tensor | None = None
+    _wants_truth = False
+    _truth: tuple[Tensor, Tensor] | None = None
     _penalty: Tensor | None = None
     _frame: tuple[Tensor, Tensor] | None = None
 
@@ -66,6 +69,14 @@ class BatchTranslator(LazyWindows, BaseModel):
             temporal[:, :, at].masked_fill_(windows["missing"][:, :, at], torch.nan)
         return windows
 
+    def _parse_windows(self, batch: dict[str, Any], windows: dict[str, Any]) -> tuple[Any, ...]:
+        parts = super()._parse_windows(batch, windows)
+        if self._wants_truth:
+            target, mask, weight = parts[2], parts[3], windows.get("sample_weight")
+            mask = mask if weight is None else mask * weight
+            self._truth = target, self.loss._compute_weights(target, mask)
+        return parts
+
     def network_batch(self, windows: dict[str, Any], y_idx: int) -> dict[str, Any]:
         """Scaled and split, as the host's steps hand windows to `forward`, with their futures."""
         parts = self._parse_windows({"y_idx": y_idx}, self._normalization(windows, y_idx))
@@ -105,6 +116,10 @@ class BatchTranslator(LazyWindows, BaseModel):
         elif self._trainer is not None and self.trainer.predicting:
             check_finite(forecast.location)
         self._penalty = forecast.penalty if self.training else None
+        if self._truth is not None:
+            target, weights = self._truth
+            spectral = spectral_term((forecast.location.mT - target) * weights)
+            self._penalty = forecast.penalty + self.network_config.spectral_loss * spectral
         if self.loss.is_distribution_output:
             self._frame = forecast.location.mT, forecast.unit.mT
         return to_output(forecast, self.loss)
@@ -136,27 +151,28 @@ class BatchTranslator(LazyWindows, BaseModel):
             training_part = batch["temporal"][..., : -(self.val_size + self.test_size) or None]
             mask = training_part[:, batch["temporal_cols"].get_loc("available_mask")] > 0
             self._series_zoom = magnification(standardise(training_part[:, batch["y_idx"]], mask))
+        self._wants_truth = isinstance(self.loss, MAE) and self.network_config.spectral_loss > 0
         try:
             loss = super().training_step(batch, batch_idx)
             self.monitor.losses.append(self.train_trajectories[-1][1])
             assert self._penalty is not None
             return objective(loss, self._penalty, has_units(self.loss))
         finally:
-            self._series_zoom = self._zoom = self._penalty = None
+            self._series_zoom = self._zoom = self._truth = self._penalty = None
+            self._wants_truth = False
 
     @torch.no_grad()
     def _training_sample(self, dataset: Any) -> tuple[Window, Tensor, Tensor, float]:
         """The arguments of `Network.calibrate`."""
         width = len(dataset.temporal_cols)
-        series = max(self.batch_size, SAMPLE_POINTS // (width * dataset.max_size))
-        batch = next(iter(TimeSeriesLoader(dataset, batch_size=series, shuffle=True)))
-        batch = self.transfer_batch_to_device(batch, self.device, 0)
-        every, static, static_cols, usable, _, columns = self._create_windows(batch, "train")
-        most = calibration_windows((self.input_size + self.h) * width, self.n_series)
+        fitting = 0 if self.MULTIVARIATE else SAMPLE_POINTS // (width * dataset.max_size)
+        loader = TimeSeriesLoader(dataset, batch_size=max(self.batch_size, fitting), shuffle=True)
+        batch = self.transfer_batch_to_device(next(iter(loader)), self.device, 0)
+        every, static, static_cols, usable, _, columns = self.training_windows(batch)
+        together = len(batch["temporal"]) if self.MULTIVARIATE else 1
+        most = calibration_windows((self.input_size + self.h) * width, together)
         drawn = torch.randperm(len(usable))[:most]
         windows = self._sample_windows(every, static, static_cols, columns, drawn, usable)
         sample = self.network_batch(windows, batch["y_idx"])
-        available = (
-            len(usable) * self.n_series * self.step_size * len(dataset) / len(batch["temporal"])
-        )
+        available = len(usable) * together * self.step_size * len(dataset) / len(batch["temporal"])
         return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0, available

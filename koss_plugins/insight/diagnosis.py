@@ -42,7 +42,7 @@ class _Forecasts(NamedTuple):
 def _shortcut_alone(network: Network) -> Network:
     network = copy.deepcopy(network)
     for name, weight in network.head.named_parameters():
-        if name.startswith(("output.", "stretch.", "echo.")):
+        if name.startswith(("output.", "stretch.", "echo.", "decoder.")):
             weight.zero_()
     return network
 

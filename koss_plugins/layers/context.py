@@ -4,15 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Float
-from koss_plugins.layers.normalisation import Standardised
-
-_WIDEST_LOG_RATIO = 4.0
-
-
-def loudness(history: Standardised, typical_scale: Float[Tensor, ""]) -> Float[Tensor, "*batch 1"]:
-    """The logarithm of a window's scale, against the usual one in training."""
-    ratio = (history.scale / typical_scale).log().to(history.values.dtype)
-    return ratio.clamp(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO)
 
 
 class WindowContext(nn.Module):
@@ -33,9 +24,8 @@ class WindowContext(nn.Module):
     def forward(
         self,
         tokens: Float[Tensor, "*batch count size"],
-        history: Standardised,
-        typical_scale: Float[Tensor, ""],
+        values: Float[Tensor, "*batch input_size"],
+        loudness: Float[Tensor, "*batch 1"],
     ) -> Float[Tensor, "*batch count size"]:
-        scale = loudness(history, typical_scale) * self.scale
-        tokens = tokens + (self.shape(history.values) + scale)[..., None, :]
+        tokens = tokens + (self.shape(values) + loudness * self.scale)[..., None, :]
         return tokens + self.feed_forward(tokens)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.context import loudness
-from koss_plugins.layers.lags import LagEcho
+from koss_plugins.layers.decoder import StepDecoder
+from koss_plugins.layers.lags import LagEcho, echoes
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.layers.shortcut import LinearShortcut
 
@@ -18,6 +18,7 @@ _EXTRAS_PACE = 4.0
 _STRETCH_PACE = 0.3
 _RECENT_STEPS = 24
 _MOST_MISSES = 2**20
+_WIDEST_LOUDNESS, _LOUDNESS_MARGIN = 4.0, 0.5
 _WIDEST_OFFSET = 10.0  # typical errors
 
 
@@ -35,11 +36,13 @@ class Head(nn.Module):
     """Adds a learned correction to the linear shortcut, and gives `extras` more outputs a step.
 
     Besides the tokens it sees the latest steps one by one, and the window's scale. The correction
-    has a free part, a part that stretches the shortcut's forecast, and an echo of the lags.
+    has a free part, a part that stretches the shortcut's forecast, an echo of the lags, and a
+    part that is decoded step by step.
     """
 
     typical_error: Tensor
     typical_scale: Tensor
+    loudness_range: Tensor
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class Head(nn.Module):
         extras: int,
         dropout: float,
         lags: int,
+        covariates: int,
         quantiles: tuple[float, ...],
         median: bool,
     ) -> None:
@@ -63,8 +67,10 @@ class Head(nn.Module):
         self.output = nn.Linear(width, (1 + extras) * horizon)
         self.stretch = nn.Linear(width, horizon)
         self.echo = LagEcho(width, lags) if lags else None
+        self.decoder = StepDecoder(width, horizon, 1 + lags + covariates)
         self.register_buffer("typical_error", torch.ones(horizon))
         self.register_buffer("typical_scale", torch.ones(()))
+        self.register_buffer("loudness_range", torch.tensor([-_WIDEST_LOUDNESS, _WIDEST_LOUDNESS]))
         with torch.no_grad():
             # The forecast starts as the shortcut's.
             for start in (
@@ -87,29 +93,48 @@ class Head(nn.Module):
             typical = errors.abs().clamp(max=3).nanmean(0).nan_to_num(1.0)
             self.typical_error.copy_(typical.clamp(min=0.01))
             self.typical_scale.copy_(history.scale[~history.is_flat].median())
+            least, most = (history.scale / self.typical_scale).log().aminmax()
+            seen = torch.stack([least - _LOUDNESS_MARGIN, most + _LOUDNESS_MARGIN])
+            self.loudness_range.copy_(seen.clamp(-_WIDEST_LOUDNESS, _WIDEST_LOUDNESS))
             if self.quantiles:
                 misses = (-errors / self.typical_error)[: _MOST_MISSES // errors.shape[1] + 1]
                 found = misses.nanquantile(misses.new_tensor(self.quantiles)).nan_to_num()
                 self.output.bias.view(-1, errors.shape[1])[1:] = found[:, None] / _EXTRAS_PACE
+
+    def loudness(self, history: Standardised) -> Float[Tensor, "*batch 1"]:
+        """The logarithm of a window's scale against the usual one, within about what training saw.
+
+        Beyond that the network would have to guess what a scale means.
+        """
+        ratio = (history.scale / self.typical_scale).log().to(history.values.dtype)
+        return ratio.maximum(self.loudness_range[0]).minimum(self.loudness_range[1])
 
     def forward(
         self,
         history: Standardised,
         features: Float[Tensor, "*batch features"],
         lags: Tensor,
+        ahead: Float[Tensor, "*batch covariates horizon"] | None = None,
         refine: Callable[[Tensor], Tensor] | None = None,
     ) -> Outputs:
         """`refine` has the last word on the standardised forecast."""
         linear = self.shortcut(history.values)
         hidden = self.hidden(features) + self.recent(history.values[..., -_RECENT_STEPS:])
-        hidden = gelu(hidden + loudness(history, self.typical_scale) * self.scale)
+        hidden = gelu(hidden + self.loudness(history) * self.scale)
         hidden = hidden + gelu(self.deeper(hidden))
         outputs = self.output(hidden).to(linear.dtype)
         outputs = outputs.unflatten(-1, (-1, linear.shape[-1]))
         correction, extras = outputs[..., 0, :], _EXTRAS_PACE * outputs[..., 1:, :].mT
-        correction = correction + _STRETCH_PACE * self.stretch(hidden) * linear.detach()
+        # The shortcut and the filter learn nothing by way of these. An explanation needs the path.
+        past, first = (x.detach() if self.training else x for x in (history.values, linear))
+        correction = correction + _STRETCH_PACE * self.stretch(hidden) * first
+        known = [first[..., None, :]]
         if self.echo is not None:
-            correction = correction + self.echo(hidden, history.values, linear.detach(), lags)
+            known.append(echoes(past, first, lags))
+            correction = correction + self.echo(hidden, known[-1])
+        if ahead is not None:
+            known.append(ahead.to(first.dtype))
+        correction = correction + self.decoder(hidden, torch.cat(known, -2))
         forecast = linear + correction if refine is None else refine(linear + correction)
 
         # A flat window has no scale of its own, yet its future is still uncertain.

@@ -75,11 +75,23 @@ class LagWindows(nn.Module):
         return Lagged(x[:, sources.abs()].mT, sources[:, None] < 0, x[:, ends], mask[:, ends])
 
 
-class LagEcho(nn.Module):
-    """Lag windows over the horizon: pulls each step towards the values at its lags.
+def echoes(
+    history: Float[Tensor, "*batch time"],
+    first_forecast: Float[Tensor, "*batch horizon"],
+    lags: Int[Tensor, " lags"],
+) -> Float[Tensor, "*batch lags horizon"]:
+    """Lag windows over the horizon: how far the value at each lag lies above a first forecast.
 
-    How far depends on the input. Where a lag falls inside the horizon, a first forecast stands in.
+    Where a lag falls inside the horizon, that forecast stands in.
     """
+    span = torch.cat([history, first_forecast], -1)
+    steps = torch.arange(history.shape[-1], span.shape[-1], device=span.device)
+    found = span.flatten(0, -2).index_select(1, (steps - lags[:, None]).flatten())
+    return found.view(*span.shape[:-1], len(lags), len(steps)) - first_forecast[..., None, :]
+
+
+class LagEcho(nn.Module):
+    """Pulls each horizon step towards its `echoes`, by amounts that depend on the input."""
 
     def __init__(self, size: int, lags: int) -> None:
         super().__init__()
@@ -88,16 +100,6 @@ class LagEcho(nn.Module):
         nn.init.zeros_(self.pull.bias)
 
     def forward(
-        self,
-        features: Float[Tensor, "*batch size"],
-        history: Float[Tensor, "*batch time"],
-        first_forecast: Float[Tensor, "*batch horizon"],
-        lags: Int[Tensor, " lags"],
+        self, features: Float[Tensor, "*batch size"], found: Float[Tensor, "*batch lags horizon"]
     ) -> Float[Tensor, "*batch horizon"]:
-        span = torch.cat([history, first_forecast], -1)
-        steps = torch.arange(history.shape[-1], span.shape[-1], device=span.device)
-        pull = _ECHO_PACE * self.pull(features)
-        echoes = span.index_select(-1, (steps - lags[:, None]).flatten())
-        echoes = echoes.unflatten(-1, (lags.shape[0], steps.shape[0]))
-        towards = (pull[..., None, :] @ echoes)[..., 0, :]
-        return towards - pull.sum(-1, keepdim=True) * first_forecast
+        return (_ECHO_PACE * self.pull(features)[..., None, :] @ found)[..., 0, :]

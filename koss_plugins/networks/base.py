@@ -6,17 +6,15 @@ from typing import Any, ClassVar, Self, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.covariates import CovariateScaler
 from koss_plugins.layers.derivative import Derivative
 from koss_plugins.layers.gaps import GapFiller
 from koss_plugins.layers.head import Head
 from koss_plugins.layers.lags import Lags, LagWindows
-from koss_plugins.layers.patches import PatchEmbedding, Patches
 from koss_plugins.networks.migration import FORMAT_VERSION, migrate
 from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.tokeniser import Tokeniser
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
 from koss_plugins.ops import Backend
@@ -43,6 +41,7 @@ class NetworkConfig:
     head_size: int = 128
     patch_length: int | None = None
     dropout: float = 0.1
+    spectral_loss: float = 0.5
     backend: Backend = "auto"
 
     def __post_init__(self) -> None:
@@ -53,6 +52,7 @@ class NetworkConfig:
         if self.patch_length is not None:
             check_integer("patch_length", self.patch_length, 1, 1024)
         check_number("dropout", self.dropout, 0, 1, "[)")
+        check_number("spectral_loss", self.spectral_loss, 0, 1)
         check_choice("backend", self.backend, get_args(Backend))
 
     @property
@@ -64,54 +64,15 @@ class NetworkConfig:
         """The least and greatest allowed value of each control field, given their values."""
         return {}
 
+    def series_in_step(self, series: int) -> int:
+        """How many of a window's series a training step should draw."""
+        return series
+
     def default_patch_length(self, input_size: int) -> int:
         raise NotImplementedError
 
     def build(self, shapes: Shapes) -> "Network":
         raise NotImplementedError
-
-
-class Tokeniser(nn.Module):
-    """Embeds patches of a series, its mask and its covariates. Series share every weight."""
-
-    def __init__(self, config: NetworkConfig, shapes: Shapes) -> None:
-        super().__init__()
-        length = config.patch_length or config.default_patch_length(shapes.input_size)
-        # Tokens run on through the horizon where something is known about it.
-        ahead = shapes.horizon if shapes.future_features else 0
-        self.patches = Patches(length, shapes.input_size, ahead)
-        self.past = CovariateScaler(shapes.past_features)
-        self.future = CovariateScaler(shapes.future_features)
-        self.static = CovariateScaler(shapes.static_features)
-        channels = 2 + 2 * (shapes.past_features + shapes.future_features)
-        self.embedding = PatchEmbedding(self.patches, channels, config.hidden_size)
-        if shapes.static_features:
-            self.static_embedding = nn.Linear(shapes.static_features, config.hidden_size)
-
-    def _timed(self, window: Window) -> list[tuple[CovariateScaler, Tensor]]:
-        """Covariates over time, with NaN at the masked steps, which may be padding."""
-        found = []
-        for scaler, x in ((self.past, window.past), (self.future, window.future)):
-            if x is not None:
-                mask = pad(window.mask, (0, x.shape[-1] - window.mask.shape[-1]), value=True)
-                found.append((scaler, torch.where(mask[:, :, None], x, torch.nan)))
-        return found
-
-    def calibrate(self, window: Window) -> None:
-        for scaler, x in self._timed(window):
-            scaler.calibrate(x)
-        if window.static is not None:
-            self.static.calibrate(window.static[..., None])
-
-    def forward(
-        self, values: Float[Tensor, "batch series input_size"], window: Window
-    ) -> Float[Tensor, "batch series count hidden_size"]:
-        series = torch.stack([values, (~window.mask).to(values.dtype)], dim=2)
-        tokens = self.embedding([series, *(s.two_views(x) for s, x in self._timed(window))])
-        if window.static is not None:
-            static = self.static(window.static[..., None]).mT
-            tokens = tokens + self.static_embedding(static.to(self.static_embedding.weight.dtype))
-        return tokens
 
 
 class Network(nn.Module):
@@ -129,7 +90,8 @@ class Network(nn.Module):
         check_integer("input_size", shapes.input_size, 1, LONGEST_WINDOW)
         check_integer("the horizon", shapes.horizon, 1, LONGEST_WINDOW)
         self.config, self.shapes = config, shapes
-        self.tokeniser = Tokeniser(config, shapes)
+        patch_length = config.patch_length or config.default_patch_length(shapes.input_size)
+        self.tokeniser = Tokeniser(shapes, patch_length, config.hidden_size)
         self.gaps = GapFiller(shapes.input_size)
         self.lag_windows = LagWindows(lags, self.tokeniser.patches, shapes.input_size)
         self.head = Head(
@@ -140,6 +102,7 @@ class Network(nn.Module):
             shapes.extras,
             config.dropout,
             len(self.lag_windows.lags) * echo,
+            2 * shapes.future_features,
             shapes.quantiles,
             shapes.median,
         )

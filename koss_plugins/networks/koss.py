@@ -182,7 +182,8 @@ class KOSSNetwork(Network):
 
         dt = self._elapsed(window)
         history, surprise = self.filtered(window)
-        tokens = self.tokeniser(history.values, window).flatten(0, 1)
+        tokens, ahead = self.tokeniser(history.values, window)
+        tokens = tokens.flatten(0, 1)
         patch_dt = None if dt is None else self.tokeniser.patches.cut(dt, fill=1.0).mean(-1)
         for block in self.blocks:
             tokens = block(tokens, learned, patch_dt)
@@ -195,8 +196,9 @@ class KOSSNetwork(Network):
             timed = self._in_true_time(history, window)
             return self.extrapolation(by_rows.flatten(0, 1), *timed).view_as(by_rows)
 
-        lags = self.lag_windows.lags
-        location, unit, extras, departure, stray = self.head(history, features, lags, in_true_time)
+        location, unit, extras, departure, stray = self.head(
+            history, features, self.lag_windows.lags, ahead, in_true_time
+        )
         penalty = self.restraint * departure + _SURPRISE_WEIGHT * surprise
         if self.training:
             clean = history.values.flatten(0, 1)[:_DRILL_WINDOWS].detach()

@@ -1,11 +1,12 @@
 """Opening the weights that earlier releases saved."""
 
+import itertools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Each of these adds nothing to a forecast while it is zero.
 _NEW_IN_2 = (
@@ -17,6 +18,7 @@ _NEW_IN_2 = (
     "head.stretch.",
     "head.echo.",
 )
+_NEW_IN_3 = ("head.decoder.",)
 
 
 def migrate(saved: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> None:
@@ -27,9 +29,21 @@ def migrate(saved: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> Non
             f"this model was saved in format {version}, and this release of koss_plugins reads up "
             f"to format {FORMAT_VERSION}; upgrade the package"
         )
-    if version == 1:
-        for name, value in fresh.items():
-            if name.startswith(_NEW_IN_2):
-                saved.setdefault(prefix + name, torch.zeros_like(value))
-            elif name in ("restraint", "lag_windows.lags"):
-                saved.setdefault(prefix + name, value.clone())
+    if version < 3:
+        saved.setdefault(f"{prefix}head.loudness_range", torch.tensor([-4.0, 4.0]))
+    absent = (_NEW_IN_2 if version < 2 else ()) + (_NEW_IN_3 if version < 3 else ())
+    for name, value in fresh.items():
+        if name.startswith(absent):
+            saved.setdefault(prefix + name, torch.zeros_like(value))
+        elif version == 1 and name in ("restraint", "lag_windows.lags"):
+            saved.setdefault(prefix + name, value.clone())
+
+
+def migrate_optimizer(network: nn.Module, optimizer: Any, saved: dict[str, Any]) -> None:
+    """Give the weights that a checkpoint of format 2 lacks a place in its optimizer's state."""
+    new = {id(weight) for name, weight in network.named_parameters() if name.startswith(_NEW_IN_3)}
+    unused = itertools.count(-1, -1)
+    for group, old in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        if len(old["params"]) == sum(id(weight) not in new for weight in group["params"]):
+            kept = iter(old["params"])
+            old["params"] = [next(unused if id(w) in new else kept) for w in group["params"]]

@@ -6,10 +6,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from koss_plugins._shapes import Float
-from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.networks.validation import check_integer, check_number
 
 _WARMUP_SHARE = 0.1
@@ -33,8 +31,8 @@ class Recipe:
         check_number("weight_decay", self.weight_decay, 0, math.inf, "[)")
 
     def windows_per_step(self, series: int) -> int:
-        """Left as None, it falls as windows get wider, so that a step's cost stays about even."""
-        return self.windows_batch_size or max(8, 64 // series)
+        """Left as None, it falls as windows get wider, until a step draws only some series."""
+        return self.windows_batch_size or (16 if series > 64 else max(8, 64 // series))
 
     def optimizer(
         self, model: nn.Module, fused: bool = False, **options: Any
@@ -64,24 +62,3 @@ def can_fuse(precision: str, device: torch.device) -> bool:
 def _rate(step: int, steps: int) -> float:
     warmup = (step + 1) / (_WARMUP_SHARE * steps + 1)
     return min(warmup, (1 + math.cos(math.pi * step / max(steps, 1))) / 2)
-
-
-def magnification(found: Standardised) -> Float[Tensor, "series 1"]:
-    """How much to enlarge each series in the loss, to reach half the mean scale of them all.
-
-    In an error measure on raw values a small series would count for nothing, and go untrained.
-    Series of like scale are left as they are.
-    """
-    return torch.where(found.is_flat, 1, found.scale.mean() / 2 / found.scale).clamp(min=1)
-
-
-def objective(loss: Tensor, penalty: Tensor, has_units: bool) -> Tensor:
-    """The value of `loss`, with a gradient that doesn't depend on the data's units.
-
-    An error measure is divided by its own size, or Adam's epsilon would stop a fit on values near
-    1e-9 and the penalty would mean something else on each dataset. A log-likelihood needs no such
-    care.
-    """
-    size = loss.detach()
-    total = (loss / torch.where(size > 1e-30, size, 1) if has_units else loss) + penalty
-    return size + (total - total.detach())

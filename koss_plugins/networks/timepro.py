@@ -42,6 +42,7 @@ class TimeProConfig(NetworkConfig):
     lags: Lags = "auto"
     rank: int = 16
     mixing_dropout: float = 0.1
+    series_per_step: int | None = 64
     fusion: FusionKind = "outer"
     variable_branch: bool = True
     time_branch: bool = True
@@ -61,12 +62,17 @@ class TimeProConfig(NetworkConfig):
             check_integer("lags, unless a list or 'auto',", self.lags, 1, 1024)
         check_integer("rank", self.rank, 1, 1024)
         check_number("mixing_dropout", self.mixing_dropout, 0, 1, "[)")
+        if self.series_per_step is not None:
+            check_integer("series_per_step", self.series_per_step, 2)
         check_choice("fusion", self.fusion, get_args(FusionKind))
         switches = "variable_branch", "time_branch", "instance_norm", "differencing"
         for name in (*switches, "gradient_checkpointing"):
             check_choice(name, getattr(self, name), (True, False))
         if not (self.variable_branch or self.time_branch):
             raise ValueError("variable_branch and time_branch can't both be False")
+
+    def series_in_step(self, series: int) -> int:
+        return min(series, self.series_per_step or series)
 
     def default_patch_length(self, input_size: int) -> int:
         """Few tokens measured as well as many, and the cost is paid for every series."""
@@ -131,8 +137,9 @@ class TimeProNetwork(Network):
         if self.config.differencing:
             values, mask = difference(values, mask)
         history = self._normalise(values, mask)
-        tokens = self.tokeniser(history.values, window._replace(mask=mask))
-        tokens = self.context(tokens, history, self.head.typical_scale).transpose(1, 2).contiguous()
+        tokens, ahead = self.tokeniser(history.values, window._replace(mask=mask))
+        tokens = self.context(tokens, history.values, self.head.loudness(history))
+        tokens = tokens.transpose(1, 2).contiguous()
         lagged = self.lag_windows(history.values, mask) if self.config.time_branch else None
 
         misses = []
@@ -145,7 +152,7 @@ class TimeProNetwork(Network):
 
         features = tokens.transpose(1, 2).flatten(2)
         location, unit, extras, departure, stray = self.head(
-            history, features, self.lag_windows.lags
+            history, features, self.lag_windows.lags, ahead
         )
         if self.config.differencing:
             location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)

@@ -6,7 +6,7 @@ from darts.utils.likelihood_models import torch as families
 
 from koss_plugins import KOSSModel
 from tests.darts.helpers import as_series, backtest, model, stacked
-from tests.signals import SCALES, H, mixed_scales, season
+from tests.signals import PERIOD, SCALES, H, mixed_scales, season
 
 LEVELS = [0.05, 0.1, 0.5, 0.9, 0.95]
 
@@ -58,7 +58,9 @@ def test_every_family_finds_the_mean_through_gaps(name, mean, draws):
     gappy = np.where(np.arange(600) % 17 == 3, np.nan, draws[:, :600])
     likelihood = getattr(families, f"{name}Likelihood")()
     fitted = model(KOSSModel, likelihood=likelihood, max_steps=30).fit(as_series(gappy))
-    samples = fitted.predict(H, num_samples=1000).all_values()
-    centre = (np.median if name == "Cauchy" else np.mean)(samples, axis=-1).T
+    # One noisy window leaves too much to chance. These all end at the same point of the season.
+    histories = [as_series(gappy[:, :end]) for end in range(600, 300, -3 * PERIOD)]
+    samples = [one.all_values() for one in fitted.predict(H, histories, num_samples=120)]
+    centre = (np.median if name == "Cauchy" else np.mean)(samples, axis=(0, -1)).T
     level = np.maximum(mean.mean(1), mean[:, 600:].mean(1))
     assert (np.abs(centre - mean[:, 600:]).mean(1) / level).max() < 0.2

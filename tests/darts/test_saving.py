@@ -5,6 +5,7 @@ To add the files of a new format version: `python -m tests.darts.test_saving`.
 
 import inspect
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,17 @@ def test_resuming_from_a_checkpoint(cls, tmp_path):
     assert (resumed.epochs_trained, resumed.trainer.global_step) == (3, 3 * steps)
     assert isinstance(resumed.model.train_criterion, torch.nn.L1Loss)
     assert mae(backtest(resumed, waves()), waves()) < 1.3 * NOISE_FLOOR
+
+
+def test_resuming_from_a_checkpoint_of_format_2(tmp_path, monkeypatch):
+    """Its optimizer has no state for the weights that came later."""
+    shutil.copytree(SAVED / "run-2", tmp_path / "run-2")
+    monkeypatch.chdir(tmp_path)
+    resumed = KOSSModel.load_from_checkpoint("run-2", ".", best=False).fit(waves()[:100], epochs=2)
+    (optimizer,) = resumed.trainer.optimizers
+    for name, weight in resumed.model.named_parameters():
+        assert optimizer.state[weight]["exp_avg"].shape == weight.shape
+        assert optimizer.state[weight]["step"] == (1 if "decoder" in name else 2)
 
 
 def test_fine_tuning_moves_only_what_is_unfrozen(cls, fitted, tmp_path):

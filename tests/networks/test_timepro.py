@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import layer_norm, softplus
 
 from koss_plugins.layers.hyper_state_block import Recurrence
-from koss_plugins.layers.lags import LagEcho, LagWindows
+from koss_plugins.layers.lags import LagEcho, LagWindows, echoes
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.patches import Patches
 from koss_plugins.networks import TimeProConfig
@@ -56,14 +56,16 @@ def test_the_network_equals_its_literal_equations(series):
     network = shaken(SMALL, shapes, window)
     history = standardise(window.values, window.mask)
     history = history._replace(values=network.gaps(history.values, window.mask))
-    tokens = network.tokeniser(history.values, window)
-    tokens = network.context(tokens, history, network.head.typical_scale).transpose(1, 2)
+    tokens, ahead = network.tokeniser(history.values, window)
+    tokens = network.context(tokens, history.values, network.head.loudness(history)).transpose(1, 2)
     raw = torch.nn.functional.pad(history.values, (0, 8))  # the horizon's values are unknown
     ends = range(2, 39, 4)  # the cutoff, 30, is a border
     for block in network.blocks:
         pairs = zip(tokens, raw, strict=True)
         tokens = torch.stack([literal_block(block, X, x, ends, SMALL.lags) for X, x in pairs])
-    expected = network.head(history, tokens.transpose(1, 2).flatten(2), torch.tensor(SMALL.lags))
+    expected = network.head(
+        history, tokens.transpose(1, 2).flatten(2), torch.tensor(SMALL.lags), ahead
+    )
     torch.testing.assert_close(network(window)[:3], expected[:3], rtol=1e-10, atol=1e-10)
 
 
@@ -97,7 +99,8 @@ def test_the_echo_reads_each_horizon_step_at_its_lags():
     history, first = torch.tensor([1.0, 2, 4]), torch.tensor([8.0, 16])
     pulled = torch.tensor([(4 - 8) + 10 * (1 - 8), (8 - 16) + 10 * (2 - 16)])
     torch.testing.assert_close(
-        echo(torch.zeros(1), history, first, torch.tensor([1, 3])), 0.3 * pulled
+        echo(torch.zeros(1, 1), echoes(history[None], first[None], torch.tensor([1, 3])))[0],
+        0.3 * pulled,
     )
 
 

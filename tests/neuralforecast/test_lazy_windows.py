@@ -42,3 +42,21 @@ def test_lazy_windows_equal_the_stock_ones(stock, weighted, settings, val_size, 
         samples.append((sample | {"usable": usable}, names))
     torch.testing.assert_close(samples[1][0], samples[0][0])
     assert samples[1][1] == samples[0][1]
+
+
+@pytest.mark.parametrize("stock", [MLP, MLPMultivariate])
+@pytest.mark.parametrize("observed", [2000, 1500, 30], ids=["all", "most", "hardly any"])
+def test_of_many_windows_a_step_lists_a_fair_sample_of_the_usable(stock, observed):
+    torch.manual_seed(0)
+    temporal = torch.ones(2, 2, 2000)
+    temporal[:, 1, observed:] = 0
+    batch = {"temporal": temporal, "temporal_cols": pd.Index(["y", "available_mask"])}
+    size = {"n_series": 2} if stock.MULTIVARIATE else {}
+    model = type("Lazy", (LazyWindows, stock), {})(4, 9, windows_batch_size=16, **size)
+    model.val_size = model.test_size = 0
+    every = stock._create_windows(model, batch, "train")[3]
+    listed = [model._create_windows(batch, "train")[3] for _ in range(100)]
+    assert all(16 <= len(one) <= 64 for one in listed)
+    drawn = torch.cat(listed)
+    assert torch.isin(drawn, every).all()
+    assert (drawn < every.median()).float().mean() == pytest.approx(0.5, abs=0.05)

@@ -45,7 +45,8 @@ def test_intervals_cover_series_of_very_different_scales(cls, loss):
         held_out=900,
         step_size=6,
         loss=INTERVALS[loss](),
-        max_steps=150,
+        # The host samples ISQF 10,000 times for each target, and its tails are slow to learn.
+        **{"max_steps": 300, "windows_batch_size": 8} if loss == "ISQF" else {"max_steps": 150},
     )
     for level in (80, 90):
         np.testing.assert_allclose(coverage(result, level), level / 100, atol=0.05)

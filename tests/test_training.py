@@ -1,0 +1,93 @@
+"""What a training step sees and minimises, in both hosts."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from neuralforecast.losses.pytorch import MAE, MSE
+
+from koss_plugins import KOSS, KOSSModel, TimePro, TimeProModel
+from koss_plugins.networks.objective import spectral_term
+from koss_plugins.networks.timepro import TimeProNetwork
+from tests.darts import helpers as in_darts
+from tests.neuralforecast import helpers as in_neuralforecast
+from tests.signals import NOISE_FLOOR, H, season
+
+
+def test_the_spectral_term_moves_only_the_gradient_and_at_any_scale():
+    torch.manual_seed(0)
+    errors, gradients = torch.randn(3, 7, 2, requires_grad=True), []
+    for scale in (1e-9, 1, 1e12, 0):
+        term = spectral_term(scale * errors)
+        assert term == 0
+        gradients += torch.autograd.grad(term, errors)
+    assert gradients[1].any()
+    torch.testing.assert_close(gradients[:3], [gradients[1]] * 3)
+    assert not gradients[3].any()
+
+
+def neuralforecast_weights(absolute, **settings):
+    loss = MAE() if absolute else MSE()
+    fitted = in_neuralforecast.fit(in_neuralforecast.panel(), max_steps=2, loss=loss, **settings)
+    return fitted.models[0].network.head.output.weight
+
+
+def darts_weights(absolute, **settings):
+    loss = torch.nn.L1Loss() if absolute else torch.nn.MSELoss()
+    fitted = in_darts.model(KOSSModel, max_steps=2, loss_fn=loss, **settings).fit(in_darts.waves())
+    return fitted.model.network.head.output.weight
+
+
+@pytest.mark.parametrize("weights", [neuralforecast_weights, darts_weights])
+@pytest.mark.parametrize("absolute", [True, False])
+def test_the_spectral_loss_applies_to_the_absolute_error_alone(weights, absolute):
+    assert weights(absolute).equal(weights(absolute, spectral_loss=0)) != absolute
+
+
+def test_a_horizon_step_without_weight_is_not_trained():
+    loss = MAE(horizon_weight=np.array([1.0] * (H - 1) + [0.0]))
+    fitted = in_neuralforecast.fit(in_neuralforecast.panel(), max_steps=1, loss=loss)
+    moved = fitted.models[0].network.head.output.bias != 0
+    assert moved.tolist() == [True] * (H - 1) + [False]
+
+
+@pytest.mark.parametrize("host", ["neuralforecast", "darts"])
+def test_a_wide_panel_trains_on_random_series_and_forecasts_all(host, monkeypatch):
+    """Each series' level is ten times its static feature, which shows that they stay together."""
+    ids, seen, forward = np.arange(11), [], TimeProNetwork.forward
+    y = 10 * ids[:, None] + season(206, ids[:, None])
+    y += 0.1 * np.random.default_rng(0).normal(size=y.shape)
+
+    def watched(network, window):
+        if network.training:
+            level = window.values.nansum(-1) / window.mask.sum(-1)
+            assert (level / 10).round().equal(window.static[..., 0])
+            seen.append(window.static[..., 0])
+        return forward(network, window)
+
+    monkeypatch.setattr(TimeProNetwork, "forward", watched)
+    static = pd.DataFrame({"id": ids * 1.0})
+    if host == "darts":
+        fitted = in_darts.model(TimeProModel, series_per_step=4)
+        fitted.fit(in_darts.as_series(y[:, :-H], static_covariates=static))
+        found = fitted.predict(H).values().T
+    else:
+        frame, static = in_neuralforecast.long_frame(y=y[:, :-H]), static.assign(unique_id=ids)
+        fitted = in_neuralforecast.fit(
+            frame, TimePro, static, series_per_step=4, stat_exog_list=["id"]
+        )
+        found = fitted.predict()["forecast"].to_numpy().reshape(-1, H)
+    assert {step.shape[1] for step in seen} == {4}
+    assert torch.cat(seen).unique().tolist() == ids.tolist()
+    assert np.abs(found - y[:, -H:]).mean() < 1.4 * NOISE_FLOOR
+
+
+def test_a_rare_event_is_learned_for_every_step_of_a_long_horizon():
+    random = np.random.default_rng(0)
+    promotion = (random.random((3, 700)) < 0.03) * 1.0
+    y = season(700) + 2 * promotion + 0.1 * random.normal(size=promotion.shape)
+    frame = in_neuralforecast.long_frame(y=y, promotion=promotion)
+    settings = {"h": 48, "futr_exog_list": ["promotion"], "max_steps": 100}
+    result = in_neuralforecast.backtest(frame, KOSS, held_out=148, **settings)
+    promoted = result[promotion[result["unique_id"], result["ds"]] == 1]
+    assert in_neuralforecast.mae(promoted) < 0.5  # a quarter of its effect
