@@ -29,7 +29,8 @@ from benchmarks.measure import (
     peak_megabytes,
     seconds,
 )
-from koss_plugins.networks import KOSSConfig, NetworkConfig, Shapes, TimeProConfig, Window
+from benchmarks.steps import calibrated, training_step
+from koss_plugins.networks import KOSSConfig, NetworkConfig, Shapes, TimeProConfig
 from koss_plugins.ops import linear_scan
 from tests.ops.cases import convert, filter_case, kalman_case
 
@@ -116,33 +117,16 @@ NETWORKS = {
 }
 
 
-def training_step(config: NetworkConfig, batch: int, shapes: Shapes, compiled: bool) -> Step:
-    span = torch.arange(shapes.input_size + shapes.horizon)
-    y = torch.sin(span * torch.pi / 12) + torch.randn(batch, shapes.series, len(span))
-    values, target = y.split([shapes.input_size, shapes.horizon], -1)
-    network = replace(config, backend="reference").build(shapes)
-    network.calibrate(Window(values, values.isfinite()), target, target.isfinite())
-    state, network = network.state_dict(), config.build(shapes).cuda()
-    network.load_state_dict(state)
-    window, target = Window(values.cuda(), values.isfinite().cuda()), target.cuda()
-    optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=True)
-    model = torch.compile(network, fullgraph=True) if compiled else network
-
-    def step() -> None:
-        optimizer.zero_grad()
-        forecast = model(window)
-        ((forecast.location - target).abs().mean() + forecast.penalty).backward()
-        optimizer.step()
-
-    return step
+def network_step(config: NetworkConfig, batch: int, shapes: Shapes, compiled: bool) -> Step:
+    return training_step(*calibrated(config, batch, shapes, "cuda"), compiled)
 
 
 def network_contests(name: str) -> Iterator[Contest]:
     config, batch, shapes = NETWORKS[name]
     steps = {
-        "ours": training_step(config, batch, shapes, compiled=False),
-        "ours, compiled": training_step(config, batch, shapes, compiled=True),
-        "reference ops": training_step(replace(config, backend="reference"), batch, shapes, False),
+        "ours": network_step(config, batch, shapes, compiled=False),
+        "ours, compiled": network_step(config, batch, shapes, compiled=True),
+        "reference ops": network_step(replace(config, backend="reference"), batch, shapes, False),
     }
     yield f"{name} training step", (batch, shapes.series, shapes.input_size), steps, lambda _: ""
 
@@ -191,7 +175,7 @@ def time_first_call(name: str) -> list[list[str]]:
     """In a fresh process, with nothing in Triton's cache."""
     with tempfile.TemporaryDirectory() as empty:
         os.environ["TRITON_CACHE_DIR"] = empty
-        step = training_step(*NETWORKS[name], compiled=False)
+        step = network_step(*NETWORKS[name], compiled=False)
         began = time.perf_counter()
         step()
         torch.cuda.synchronize()

@@ -87,3 +87,9 @@ def markdown(rows: Sequence[Sequence[object]]) -> str:
     """A table whose first row is its header."""
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def show(table: Any) -> None:
+    """Print a pandas table as Markdown."""
+    rows = table.astype(object).reset_index().to_numpy().tolist()
+    print(f"\n{markdown([[*(name or '' for name in table.index.names), *table.columns], *rows])}\n")

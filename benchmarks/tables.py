@@ -11,17 +11,12 @@ from matplotlib.figure import Figure
 
 from benchmarks.accuracy import run
 from benchmarks.data import STANDARD
-from benchmarks.measure import markdown
+from benchmarks.measure import show
 from benchmarks.models import PEERS
 from benchmarks.results import options_parser
 
 OURS = ["KOSS", "TimePro"]
 ERRORS = ["test_mse", "test_mae"]
-
-
-def show(table: pd.DataFrame) -> None:
-    rows = table.reset_index().to_numpy().tolist()
-    print(f"\n{markdown([[*(name or '' for name in table.index.names), *table.columns], *rows])}\n")
 
 
 def cells(rows: pd.DataFrame, index: str, columns: str) -> pd.DataFrame:
@@ -71,14 +66,17 @@ def damage(options: argparse.Namespace) -> None:
 
 
 def ablations(options: argparse.Namespace) -> None:
-    swaps = ["no filter", "no block", "no derivative", "finite differences", "Mamba"]
-    models = ["KOSS", "KOSS(max_steps=0)", *(f"KOSS(variant={name!r})" for name in swaps)]
-    models += ["KOSS(gain_warmup_steps=1000)", *(f"KOSS(segment_length={n})" for n in (1, 8, 32))]
-    show(cells(run(options, models, ["ETTh1", "traffic_20", "epf_NP"]), "model", "task"))
+    swaps = ["no filter", "no block", "Mamba", "no derivative", "finite differences"]
+    models = {"KOSS": "KOSS", "the shortcut alone": "KOSS(max_steps=0)"}
+    models |= {name: f"KOSS(variant={name!r})" for name in swaps}
+    models["block's gain fixed"] = "KOSS(gain_warmup_steps=1000)"
+    models |= {f"segments of {n}": f"KOSS(segment_length={n})" for n in (1, 8, 32)}
+    rows = run(options, list(models.values()), ["ETTh1", "ETTm1", "traffic_20", "epf_NP"])
+    show(cells(rows, "model", "task").set_axis(list(models)))
 
 
 def timepro(options: argparse.Namespace) -> None:
-    changes = ["variable_branch=False", "time_branch=False", "fusion='concat'"]
+    changes = ["variable_branch=False", "time_branch=False", "fusion='concat'", "max_steps=0"]
     models = ["TimePro", *(f"TimePro({change})" for change in changes)]
     show(cells(run(options, models, ["los_speed", "traffic_20"]), "model", "task"))
 

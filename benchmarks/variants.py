@@ -26,10 +26,15 @@ def _no_filter(network: Any) -> None:
     network.filter.drill = lambda x: 0
 
 
-def _derivative(matrix: Callable[[Tensor], Tensor]) -> Callable[[Any], None]:
+def finite_differences(length: int) -> Tensor:
+    eye = torch.eye(length)
+    return eye.diff(dim=0, prepend=eye[:1])
+
+
+def _derivative(matrix: Callable[[int], Tensor]) -> Callable[[Any], None]:
     def swap(network: Any) -> None:
         for block in network.blocks:
-            block.derivative.matrix = matrix(torch.eye(block.derivative.length))
+            block.derivative.matrix = matrix(block.derivative.length)
 
     return swap
 
@@ -42,6 +47,6 @@ VARIANTS: dict[str, Callable[[Any], None]] = {
     "no filter": _no_filter,
     "no block": _blocks(lambda config: []),
     "Mamba": _blocks(lambda c: [Mamba(c.hidden_size, c.state_size) for _ in range(c.n_layers)]),
-    "no derivative": _derivative(torch.zeros_like),
-    "finite differences": _derivative(lambda eye: eye.diff(dim=0, prepend=eye[:1])),
+    "no derivative": _derivative(lambda length: torch.zeros(length, length)),
+    "finite differences": _derivative(finite_differences),
 }

@@ -1,0 +1,64 @@
+"""A KOSS training step, beside that of the same network on mambapy's blocks.
+
+python -m benchmarks.steps
+"""
+
+from dataclasses import replace
+
+import torch
+
+from benchmarks.measure import Step, markdown, seconds
+from koss_plugins.networks import KOSSConfig, Network, NetworkConfig, Shapes, Window
+
+SIZES = [
+    {},
+    {"n_layers": 2, "state_size": 16},
+    {"n_layers": 2, "state_size": 16, "hidden_size": 64, "patch_length": 8},
+]
+
+
+def calibrated(
+    config: NetworkConfig, batch: int, shapes: Shapes, device: str = "cpu"
+) -> tuple[Network, Window, torch.Tensor]:
+    """A network, and a batch of noisy waves that it is calibrated on."""
+    span = torch.arange(shapes.input_size + shapes.horizon)
+    y = torch.sin(span * torch.pi / 12) + torch.randn(batch, shapes.series, len(span))
+    values, target = y.split([shapes.input_size, shapes.horizon], -1)
+    plain = replace(config, backend="reference").build(shapes)
+    plain.calibrate(Window(values, values.isfinite()), target, target.isfinite())
+    network, values = config.build(shapes).to(device), values.to(device)
+    network.load_state_dict(plain.state_dict())
+    return network, Window(values, values.isfinite()), target.to(device)
+
+
+def training_step(network: Network, window: Window, target: torch.Tensor, compiled: bool) -> Step:
+    optimizer = torch.optim.AdamW(network.parameters(), fused=True, capturable=target.is_cuda)
+    model = torch.compile(network, fullgraph=True) if compiled else network
+
+    def step() -> None:
+        optimizer.zero_grad()
+        forecast = model(window)
+        ((forecast.location - target).abs().mean() + forecast.penalty).backward()
+        optimizer.step()
+
+    return step
+
+
+def main() -> None:
+    from benchmarks.variants import VARIANTS  # the GPU benchmark runs without mambapy
+
+    rows = [["Arguments", "KOSS, ms", "On Mamba blocks", "Without blocks", "Step", "Blocks alone"]]
+    for sizes in SIZES:
+        parts = [calibrated(KOSSConfig(**sizes), 128, Shapes(336, 96)) for _ in range(3)]
+        VARIANTS["Mamba"](parts[1][0])
+        VARIANTS["no block"](parts[2][0])
+        ours, mamba, rest = seconds(*(training_step(*part, False) for part in parts), rounds=15)
+        label = ", ".join(f"`{name}={size}`" for name, size in sizes.items()) or "Defaults"
+        ratios = mamba / ours, (mamba - rest) / (ours - rest)
+        times = (f"{1e3 * taken:.0f}" for taken in (ours, mamba, rest))
+        rows.append([label, *times, *(f"{ratio:.1f}x" for ratio in ratios)])
+    print(markdown(rows))
+
+
+if __name__ == "__main__":
+    main()
