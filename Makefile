@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
@@ -14,10 +15,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The package itself accepts any torch from 2.11 on. pip would compile bytecode on one core, for the
-# libraries' own tests too. A few of their files are templates, which don't compile.
+# The package itself accepts any torch from 2.11 on. Most of the libraries' files are never imported,
+# so bytecode is written on first use.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[darts,dev,export,plot]"
-	-$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' .venv/lib
 	touch $@

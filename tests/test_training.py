@@ -74,8 +74,9 @@ def test_a_wide_panel_trains_on_random_series_and_forecasts_all(host, monkeypatc
     else:
         frame, static = in_neuralforecast.long_frame(y=y[:, :-H]), static.assign(unique_id=ids)
         fitted = in_neuralforecast.fit(
-            frame, TimePro, static, series_per_step=4, stat_exog_list=["id"]
+            frame, TimePro, static, val_size=H, series_per_step=4, stat_exog_list=["id"]
         )
+        assert fitted.models[0].metrics["valid_loss"] < 2 * NOISE_FLOOR
         found = fitted.predict()["forecast"].to_numpy().reshape(-1, H)
     assert {step.shape[1] for step in seen} == {4}
     assert torch.cat(seen).unique().tolist() == ids.tolist()

@@ -53,6 +53,7 @@ class NeuralForecastAdapter(BatchTranslator):
             self.min_insample_fraction or self.min_outsample_fraction
         ):
             self.batch_size, self.drop_last_loader = drawn, True
+            self.valid_batch_size = self.n_series  # a larger batch would be dropped as incomplete
         self._best: tuple[float, dict[str, Tensor]] | None = None
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:

@@ -165,14 +165,15 @@ class BatchTranslator(LazyWindows, BaseModel):
     def _training_sample(self, dataset: Any) -> tuple[Window, Tensor, Tensor, float]:
         """The arguments of `Network.calibrate`."""
         width = len(dataset.temporal_cols)
-        fitting = 0 if self.MULTIVARIATE else SAMPLE_POINTS // (width * dataset.max_size)
-        loader = TimeSeriesLoader(dataset, batch_size=max(self.batch_size, fitting), shuffle=True)
-        batch = self.transfer_batch_to_device(next(iter(loader)), self.device, 0)
+        series = max(self.batch_size, self.n_series, SAMPLE_POINTS // (width * dataset.max_size))
+        batch = next(iter(TimeSeriesLoader(dataset, batch_size=series, shuffle=True)))
+        batch = self.transfer_batch_to_device(batch, self.device, 0)
         every, static, static_cols, usable, _, columns = self.training_windows(batch)
-        together = len(batch["temporal"]) if self.MULTIVARIATE else 1
-        most = calibration_windows((self.input_size + self.h) * width, together)
+        most = calibration_windows((self.input_size + self.h) * width, self.n_series)
         drawn = torch.randperm(len(usable))[:most]
         windows = self._sample_windows(every, static, static_cols, columns, drawn, usable)
         sample = self.network_batch(windows, batch["y_idx"])
-        available = len(usable) * together * self.step_size * len(dataset) / len(batch["temporal"])
+        available = (
+            len(usable) * self.n_series * self.step_size * len(dataset) / len(batch["temporal"])
+        )
         return self._to_window(sample), sample["y"].mT, sample["mask"].mT > 0, available

@@ -8,6 +8,7 @@ from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
 from tests.signals import H
 
 TRAINED = {"max_steps": 150, "learning_rate": 5e-3}
+BRIEFLY = TRAINED | {"max_steps": 70}  # the decoder reads a future covariate directly
 
 
 def noise(shape=(3, 800), seed=0):
@@ -17,7 +18,7 @@ def noise(shape=(3, 800), seed=0):
 @pytest.mark.parametrize(("shift", "scale"), [(0, 1), (4e4, 3e3)])
 def test_a_future_covariate_of_any_scale(cls, shift, scale):
     frame = long_frame(y=noise(), driver=shift + scale * noise())
-    assert mae(backtest(frame, cls, futr_exog_list=["driver"], **TRAINED)) < 0.4  # 0.8 without
+    assert mae(backtest(frame, cls, futr_exog_list=["driver"], **BRIEFLY)) < 0.4  # 0.8 without
 
 
 def test_a_historic_covariate(cls):
@@ -29,7 +30,7 @@ def test_a_categorical_covariate(cls):
     kind = np.random.default_rng(0).integers(3, size=(3, 800))
     frame = long_frame(y=np.array([0.0, 2, -1])[kind], kind=np.array(["a", "b", "c"])[kind])
     categories = {"cat_exog_list": ["kind"], "categorical_cardinalities": {"kind": 3}}
-    assert mae(backtest(frame, cls, futr_exog_list=["kind"], **categories, **TRAINED)) < 0.4
+    assert mae(backtest(frame, cls, futr_exog_list=["kind"], **categories, **BRIEFLY)) < 0.4
 
 
 def test_a_static_covariate(cls):
@@ -46,7 +47,7 @@ def test_a_static_covariate(cls):
 
 def test_predict_reads_futr_df(cls):
     forecaster = fit(
-        long_frame(y=noise(), driver=noise()), cls, futr_exog_list=["driver"], **TRAINED
+        long_frame(y=noise(), driver=noise()), cls, futr_exog_list=["driver"], **BRIEFLY
     )
     future = forecaster.make_future_dataframe().assign(driver=noise(3 * H, seed=1))
     assert np.corrcoef(forecaster.predict(futr_df=future)["forecast"], future["driver"])[0, 1] > 0.9
@@ -66,7 +67,7 @@ def test_windows_without_weight_teach_nothing(cls):
         y=driver * (2 * early - 1), driver=driver, sample_weight=np.tile(early, (3, 1))
     )
     forecaster = fit(
-        frame.astype({"sample_weight": float}), cls, futr_exog_list=["driver"], **TRAINED
+        frame.astype({"sample_weight": float}), cls, futr_exog_list=["driver"], **BRIEFLY
     )
     future = forecaster.make_future_dataframe().assign(driver=noise(3 * H, seed=1))
     forecast = forecaster.predict(

@@ -34,13 +34,15 @@ def compile_only(kernel, grid, *args, **constants):
 
 triton.runtime.driver.set_active(Target())
 _gpu.launch = compile_only
-for (run, tensors), dtype in [
+# Compiling is slow. Each architecture takes every other case, and so meets every kernel.
+CASES = [
     (linear_case(64, 4, 512, h0=False), torch.bfloat16),
     (linear_case(1, 4096, 32), torch.float32),
     (kalman_case(2, 21, 32, state=8, hidden=8), torch.float16),
     (kalman_case(2, 21, 5, dt=True), torch.float32),
-    (kalman_case(2, 21, 5, state=128, hidden=16), torch.bfloat16),
     (filter_case(3, 20, periods=()), torch.float32),
     (filter_case(3, 20, periods=(1, 7), controls=True), torch.float32),
-]:
+    (kalman_case(2, 21, 5, state=128, hidden=16), torch.bfloat16),
+]
+for (run, tensors), dtype in CASES[sys.argv[1] == "90" :: 2]:
     values_and_grads(run, "triton", convert(tensors, dtype))
