@@ -10,7 +10,7 @@ from koss_plugins.ops import spectral_derivative, wavelet_derivative
 
 DerivativeKind: TypeAlias = Literal["spectral", "wavelet"]
 
-_LONGEST_MATRIX = 256
+_LONGEST_MATRIX = 768  # on a CPU the FFT catches up at about 1,000 steps
 
 
 class Derivative(nn.Module):
