@@ -4,6 +4,7 @@ python -m benchmarks.copying
 """
 
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -135,30 +136,37 @@ def train(model: Copier, steps: int, rate: float) -> None:
         schedule.step()
 
 
-def measure(block: str, seed: int, steps: int, rate: float) -> dict[str, Any]:
-    torch.manual_seed(seed)
-    model = Copier(block)
-    train(model, steps, rate)
+def score(model: Copier) -> dict[str, float]:
+    """Percentages of the tokens of fresh sequences."""
     puzzle = draw(_TEST_SEQUENCES, LENGTH)
     with torch.no_grad():
         given = torch.cat([model(part).argmax(-1) for part in puzzle.inputs.split(100)])
     wrong, lured = given != puzzle.answer, puzzle.decoys.gather(2, given[..., None])[..., 0]
     found = {"right": ~wrong, "false alarms": wrong & lured, "misses": wrong & ~lured}
+    return {name: 100 * float(x.float().mean()) for name, x in found.items()}
+
+
+def measure(block: str, seed: int, steps: int, rate: float) -> dict[str, Any]:
+    torch.manual_seed(seed)
+    model = Copier(block)
+    train(model, steps, rate)
     weights = sum(weight.numel() for weight in model.blocks.parameters())
-    return {"weights": weights} | {name: 100 * float(x.float().mean()) for name, x in found.items()}
+    return {"weights": weights, "validation": score(model)["right"]} | score(model)
 
 
 def main() -> None:
     parser = options_parser(__doc__, "copying", data=False)
     parser.add_argument("--blocks", nargs="+", default=list(BLOCKS), choices=BLOCKS)
     parser.add_argument("--steps", type=int, default=12_000)
-    parser.add_argument("--rate", type=float, default=0.01)
+    parser.add_argument("--rates", nargs="+", type=float, default=[0.01, 0.003])
     options = parser.parse_args()
     torch.set_flush_denormal(True)  # a state that decays over blank steps would crawl
-    recipe = {"steps": options.steps, "rate": options.rate}
-    keys = [{"block": b, "seed": s} | recipe for s in options.seeds for b in options.blocks]
-    rows = collect(options, keys, measure).groupby("block", sort=False)
-    show(rows[["weights", "right", "false alarms", "misses"]].mean().round(1))
+    runs = itertools.product(options.seeds, options.rates, options.blocks)
+    keys = [{"block": b, "seed": s, "steps": options.steps, "rate": r} for s, r, b in runs]
+    rows = collect(options, keys, measure)
+    show(rows.pivot_table("validation", "block", ["rate", "seed"], sort=False).round(1))
+    best = rows.loc[rows.groupby("block", sort=False)["validation"].idxmax()].set_index("block")
+    show(best[["weights", "rate", "seed", "right", "false alarms", "misses"]].round(3))
 
 
 if __name__ == "__main__":
