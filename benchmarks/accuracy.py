@@ -24,7 +24,6 @@ def run(
     models: Sequence[str],
     tasks: Sequence[str],
     damages: Sequence[str] = ("clean",),
-    seeds: Sequence[int] | None = None,
     splits: str = "validation test",
 ) -> pd.DataFrame:
     """A row for each combination, with the errors on each of `splits`."""
@@ -42,7 +41,7 @@ def run(
         return row
 
     silence_hosts()
-    runs = itertools.product(seeds or options.seeds, models, tasks, damages)
+    runs = itertools.product(options.seeds, models, tasks, damages)
     keys = [
         {"model": model, "task": task, "damage": damage, "seed": seed, "splits": splits}
         for seed, model, task, damage in runs

@@ -26,29 +26,43 @@ _TUNING_HORIZON, _TUNING_STRIDE = 336, 11
 
 
 class Setting(NamedTuple):
+    """Steps, batch and rate are multiples of the model's defaults."""
+
     name: str
     lookback: int
-    share_of_steps: float = 0.25
+    steps: float = 0.25
+    batch: int = 1
+    rate: float = 1
     spectral_loss: float = 0.5
 
     @property
     def model(self) -> str:
-        steps = getattr(koss_plugins, self.name).config_class.recipe.max_steps * self.share_of_steps
-        return f"{self.name}(max_steps={round(steps)}, spectral_loss={self.spectral_loss})"
+        recipe = getattr(koss_plugins, self.name).config_class.recipe
+        arguments = f"max_steps={round(recipe.max_steps * self.steps)}"
+        arguments += f", spectral_loss={self.spectral_loss}"
+        if self.batch != 1:
+            arguments += f", windows_batch_size={(recipe.windows_batch_size or 8) * self.batch}"
+        if self.rate != 1:
+            arguments += f", learning_rate={recipe.learning_rate * self.rate:g}"
+        return f"{self.name}({arguments})"
+
+
+CHOICES = {"steps": (0.1, 0.25, 1), "batch": (1, 4), "rate": (1, 0.4), "spectral_loss": (0.5, 1.0)}
 
 
 def tuned(
     options: argparse.Namespace, dataset: str, horizon: int, starts: Sequence[Setting]
 ) -> Setting:
-    """The best of `starts` by validation MSE, then its best length of training, then its loss."""
+    """The best of `starts` by validation MSE, and then the best of each of `CHOICES` in turn."""
 
     def error(setting: Setting) -> float:
         task = f"{dataset}:{setting.lookback}:{horizon}:{_TUNING_STRIDE}"
         return run(options, [setting.model], [task], splits="validation")["validation_mse"].mean()
 
     best = min(starts, key=error)
-    best = min((best._replace(share_of_steps=share) for share in (0.1, 0.25, 1)), key=error)
-    return min((best._replace(spectral_loss=share) for share in (0.5, 1.0)), key=error)
+    for name, values in CHOICES.items():
+        best = min((best._replace(**{name: value}) for value in values), key=error)
+    return best
 
 
 def row(

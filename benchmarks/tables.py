@@ -27,10 +27,9 @@ def cells(rows: pd.DataFrame, index: str, columns: str) -> pd.DataFrame:
 
 
 def standard(options: argparse.Namespace) -> None:
-    """Three seeds of our models, and `--seeds` of the peers."""
     peers = ["Ridge", *PEERS]
-    ours = run(options, OURS, STANDARD, seeds=[1, 2, 3])
-    rows = pd.concat([ours, run(options, peers, STANDARD)])
+    rows = run(options, [*OURS, *peers], STANDARD)
+    ours = rows[rows["model"].isin(OURS)]
     show(cells(rows, "task", "model"))
     logs = np.log(rows.groupby(["task", "model"], sort=False)[ERRORS].mean())
 
@@ -41,7 +40,7 @@ def standard(options: argparse.Namespace) -> None:
 
     ratios = best(OURS) - best(peers)
     ratios.loc["geometric mean"] = ratios.mean()
-    show(np.exp(ratios).round(3))
+    show(np.exp(ratios).round(4))
     show(np.exp((logs - best(peers)).groupby("model", sort=False).mean()).round(3))
     thirds = pd.DataFrame(
         ours["test_thirds"].tolist(), pd.MultiIndex.from_frame(ours[["task", "model"]])
@@ -71,7 +70,9 @@ def ablations(options: argparse.Namespace) -> None:
     models |= {name: f"KOSS(variant={name!r})" for name in swaps}
     models["block's gain fixed"] = "KOSS(gain_warmup_steps=1000)"
     models |= {f"segments of {n}": f"KOSS(segment_length={n})" for n in (1, 8, 32)}
-    rows = run(options, list(models.values()), ["ETTh1", "ETTm1", "traffic_20", "epf_NP"])
+    clean = run(options, list(models.values()), ["ETTh1", "ETTm1", "traffic_20", "epf_NP"])
+    spiked = run(options, list(models.values()), ["traffic_20"], ["spikes"])
+    rows = pd.concat([clean, spiked.assign(task="traffic_20, spikes")])
     show(cells(rows, "model", "task").set_axis(list(models)))
 
 
@@ -83,7 +84,7 @@ def timepro(options: argparse.Namespace) -> None:
 
 def race(options: argparse.Namespace) -> None:
     """How long our models train until they match each peer's final validation MAE."""
-    short = [f"{name}(max_steps={steps})" for name in OURS for steps in (30, 150)]
+    short = [f"{name}(max_steps={steps})" for name in OURS for steps in (30, 150, 300)]
     ours = pd.concat(
         [run(options, short, STANDARD, splits="validation"), run(options, OURS, STANDARD)]
     )
