@@ -11,7 +11,7 @@ from koss_plugins.networks.objective import spectral_term
 from koss_plugins.networks.timepro import TimeProNetwork
 from tests.darts import helpers as in_darts
 from tests.neuralforecast import helpers as in_neuralforecast
-from tests.signals import NOISE_FLOOR, H, season
+from tests.signals import INPUT_SIZE, NOISE_FLOOR, H, season
 
 
 def test_the_spectral_term_moves_only_the_gradient_and_at_any_scale():
@@ -81,6 +81,17 @@ def test_a_wide_panel_trains_on_random_series_and_forecasts_all(host, monkeypatc
     assert {step.shape[1] for step in seen} == {4}
     assert torch.cat(seen).unique().tolist() == ids.tolist()
     assert np.abs(found - y[:, -H:]).mean() < 1.4 * NOISE_FLOOR
+
+
+@pytest.mark.parametrize(("cls", "width"), [(KOSS, "batch_size"), (TimePro, "series_per_step")])
+def test_series_that_begin_after_the_training_part_stop_no_step(cls, width):
+    y = season(126, np.arange(9)[:, None])
+    frame = in_neuralforecast.long_frame(y=y[:, :-H])
+    frame["available_mask"] = 1.0 * ((frame["unique_id"] == 0) | (frame["ds"] >= 120 - INPUT_SIZE))
+    fitted = in_neuralforecast.fit(frame, cls, val_size=INPUT_SIZE, max_steps=20, **{width: 2})
+    assert len(fitted.models[0].train_trajectories) == 20
+    found = fitted.predict()["forecast"].to_numpy().reshape(-1, H)
+    assert np.abs(found - y[:, -H:]).mean() < NOISE_FLOOR
 
 
 def test_a_rare_event_is_learned_for_every_step_of_a_long_horizon():

@@ -14,6 +14,10 @@ from koss_plugins._shapes import Float, Int
 _MANY = 32  # times the windows of a step; with fewer, listing them all costs little
 
 
+class NoWindowsError(ValueError):
+    """No series of a batch has observed values on both sides of a cutoff."""
+
+
 class _PerWindow:
     """Indexed by window number, as the host indexes its own tensor of every window."""
 
@@ -94,7 +98,7 @@ class LazyWindows:
             is_usable = (cutoff - start >= least_in) & (end - cutoff >= least_out)
             usable = is_usable.flatten().nonzero()[:, 0]
         if not len(usable):
-            raise ValueError("No windows available for training")
+            raise NoWindowsError("No windows available for training")
 
         windows, static = _PerWindow(windows_of(temporal), by_series), batch.get("static")
         if static is not None and by_series:

@@ -1,5 +1,6 @@
 """From the host's batch to a `Window`, and from a `Forecast` back to the host."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from neuralforecast.tsdataset import TimeSeriesLoader
 from torch import Tensor
 
 from koss_plugins.adapters.limits import SAMPLE_POINTS, calibration_windows, check_finite
-from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
+from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows, NoWindowsError
 from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, has_units, to_output
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.networks import Network, NetworkConfig, Window
@@ -147,6 +148,18 @@ class BatchTranslator(LazyWindows, BaseModel):
             self.test_size -= short
 
     def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        """A batch may hold only series that begin after the training part. Others then stand in."""
+        try:
+            return self._train_on(batch, batch_idx)
+        except NoWindowsError:
+            dataset = self.trainer.datamodule.dataset
+            for other in TimeSeriesLoader(dataset, batch_size=self.batch_size, shuffle=True):
+                with suppress(NoWindowsError):
+                    other = self.transfer_batch_to_device(other, self.device, 0)
+                    return self._train_on(other, batch_idx)
+            raise
+
+    def _train_on(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
         if has_units(self.loss) and self.scaler.scaler_type in (None, "identity"):
             training_part = batch["temporal"][..., : -(self.val_size + self.test_size) or None]
             mask = training_part[:, batch["temporal_cols"].get_loc("available_mask")] > 0
