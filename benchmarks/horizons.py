@@ -26,7 +26,7 @@ _TUNING_HORIZON, _TUNING_STRIDE = 336, 11
 
 
 class Setting(NamedTuple):
-    """Steps, batch and rate are multiples of the model's defaults."""
+    """Steps, batch and rate are multiples of the model's defaults; TimePro's batch, of 8."""
 
     name: str
     lookback: int
