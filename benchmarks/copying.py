@@ -164,9 +164,10 @@ def main() -> None:
     runs = itertools.product(options.seeds, options.rates, options.blocks)
     keys = [{"block": b, "seed": s, "steps": options.steps, "rate": r} for s, r, b in runs]
     rows = collect(options, keys, measure)
-    show(rows.pivot_table("validation", "block", ["rate", "seed"], sort=False).round(1))
-    best = rows.loc[rows.groupby("block", sort=False)["validation"].idxmax()].set_index("block")
-    show(best[["weights", "rate", "seed", "right", "false alarms", "misses"]].round(3))
+    means = rows.groupby(["block", "rate"], sort=False).mean()
+    show(means["validation"].unstack().round(1))
+    best = means.loc[means["validation"].groupby("block", sort=False).idxmax()]
+    show(best[["weights", "right", "false alarms", "misses"]].round(1))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ _TUNING_HORIZON, _TUNING_STRIDE = 336, 11
 
 
 class Setting(NamedTuple):
-    """Steps, batch and rate are multiples of the model's defaults; TimePro's batch, of 8."""
+    """Steps, batch and rate are multiples of the model's defaults for eight series."""
 
     name: str
     lookback: int
@@ -41,7 +41,7 @@ class Setting(NamedTuple):
         arguments = f"max_steps={round(recipe.max_steps * self.steps)}"
         arguments += f", spectral_loss={self.spectral_loss}"
         if self.batch != 1:
-            arguments += f", windows_batch_size={(recipe.windows_batch_size or 8) * self.batch}"
+            arguments += f", windows_batch_size={recipe.windows_per_step(series=8) * self.batch}"
         if self.rate != 1:
             arguments += f", learning_rate={recipe.learning_rate * self.rate:g}"
         return f"{self.name}({arguments})"

@@ -6,7 +6,6 @@ import warnings
 from typing import Any
 
 from neuralforecast import models as peers
-from neuralforecast.losses import pytorch as losses
 
 import koss_plugins
 from benchmarks.data import Dataset, Task
@@ -32,7 +31,7 @@ def silence_hosts() -> None:
 
 
 def parse_model(text: str) -> tuple[str, dict[str, Any]]:
-    """`KOSS`, or `KOSS(n_layers=2, loss='MSE')` to change arguments."""
+    """`KOSS`, or `KOSS(n_layers=2)` to change arguments."""
     node = ast.parse(text, mode="eval").body
     if not isinstance(node, ast.Call):
         return text, {}
@@ -54,8 +53,6 @@ def build(name: str, task: Task, dataset: Dataset, seed: int, **overrides: Any) 
         settings["n_series"] = series
     if model.EXOGENOUS_FUTR:
         settings["futr_exog_list"] = list(dataset.covariates)
-    if "loss" in overrides:
-        overrides["loss"] = getattr(losses, overrides["loss"])()
     variant = overrides.pop("variant", None)
     built = model(**settings | overrides, random_seed=seed, alias="forecast")
     if variant:

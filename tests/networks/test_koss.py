@@ -50,7 +50,7 @@ def test_nothing_sees_a_value_that_the_filter_rejects():
     torch.testing.assert_close(network(window._replace(values=swapped))[0], network(window)[0])
 
 
-@pytest.mark.parametrize("length", [1, 14, 800])
+@pytest.mark.parametrize("length", [1, 14, 300, 800])
 def test_the_derivative_layer_equals_the_ops(length):
     x = torch.randn(2, length, 3, generator=torch.Generator().manual_seed(0))
     close = {"atol": 1e-4, "rtol": 0}
