@@ -2,21 +2,39 @@
 
     python -m benchmarks.accuracy --data FOLDER --models KOSS NHITS --tasks ETTh1 --seeds 1 2 3
 
-Each result is appended to a file as it comes, and a rerun skips what is there.
+Each result is appended to a file as it comes, and a rerun skips what the same code has made.
 """
 
 import argparse
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
 
 from benchmarks import ridge
-from benchmarks.data import DAMAGES, STANDARD, load, parse_task
-from benchmarks.models import build, parse_model, silence_hosts
+from benchmarks.data import DAMAGES, STANDARD, Dataset, Task, data_file, load, parse_task
+from benchmarks.fingerprint import Source
+from benchmarks.models import builder_for, package_if_ours, parse_model, silence_hosts
 from benchmarks.results import collect, options_parser
 from benchmarks.scoring import fit, score
+
+
+def _measure(
+    builder: Callable[..., Any],
+    model: str,
+    task: Task,
+    dataset: Dataset,
+    damage: str,
+    seed: int,
+    splits: list[str],
+) -> dict[str, Any]:
+    name, overrides = parse_model(model)
+    fitted, seconds = fit(builder(name, task, dataset, seed, **overrides), dataset, damage)
+    row = {"fit_s": seconds}
+    for split in splits:
+        row |= score(fitted, task, dataset, split, damage)
+    return row
 
 
 def run(
@@ -33,20 +51,27 @@ def run(
         dataset = load(options.data, chosen)
         if model == "Ridge":
             return ridge.measure(chosen, dataset, damage, splits.split())
-        name, overrides = parse_model(model)
-        fitted, seconds = fit(build(name, chosen, dataset, seed, **overrides), dataset, damage)
-        row = {"fit_s": seconds}
-        for split in splits.split():
-            row |= score(fitted, chosen, dataset, split, damage)
-        return row
+        return _measure(builder_for(model), model, chosen, dataset, damage, seed, splits.split())
+
+    def sources(model: str, task: str, **_: Any) -> list[Source]:
+        own = [ridge.measure] if model == "Ridge" else [_measure, builder_for(model)]
+        chosen = parse_task(task)
+        return [
+            load,
+            repr(chosen),
+            data_file(options.data, chosen.name),
+            *own,
+            *package_if_ours(model),
+        ]
 
     silence_hosts()
     runs = itertools.product(options.seeds, models, tasks, damages)
     keys = [
-        {"model": model, "task": task, "damage": damage, "seed": seed, "splits": splits}
+        {"model": model, "task": task, "damage": damage, "splits": splits}
+        | {"seed": None if model == "Ridge" else seed}
         for seed, model, task, damage in runs
     ]
-    return collect(options, keys, measure)
+    return collect(options, keys, measure, sources)
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad, silu
 
+import koss_plugins
+from benchmarks.fingerprint import Source
 from benchmarks.measure import show
 from benchmarks.results import collect, options_parser
 from benchmarks.variants import Mamba, finite_differences
@@ -154,6 +156,11 @@ def measure(block: str, seed: int, steps: int, rate: float) -> dict[str, Any]:
     return {"weights": weights, "validation": score(model)["right"]} | score(model)
 
 
+def sources(**_: Any) -> list[Source]:
+    """Every block runs on our scan, so all rows depend on the package."""
+    return [measure, koss_plugins]
+
+
 def main() -> None:
     parser = options_parser(__doc__, "copying", data=False)
     parser.add_argument("--blocks", nargs="+", default=list(BLOCKS), choices=BLOCKS)
@@ -163,8 +170,8 @@ def main() -> None:
     torch.set_flush_denormal(True)  # a state that decays over blank steps would crawl
     runs = itertools.product(options.seeds, options.rates, options.blocks)
     keys = [{"block": b, "seed": s, "steps": options.steps, "rate": r} for s, r, b in runs]
-    rows = collect(options, keys, measure)
-    means = rows.groupby(["block", "rate"], sort=False).mean()
+    rows = collect(options, keys, measure, sources)
+    means = rows.groupby(["block", "rate"], sort=False).mean(numeric_only=True)
     show(means["validation"].unstack().round(1))
     best = means.loc[means["validation"].groupby("block", sort=False).idxmax()]
     show(best[["weights", "right", "false alarms", "misses"]].round(1))

@@ -4,6 +4,8 @@ python -m benchmarks.darts_speed --data FOLDER
 """
 
 import time
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from darts import TimeSeries, models
 from pytorch_lightning.callbacks import EarlyStopping
 
 import koss_plugins
-from benchmarks.data import TASKS, load
-from benchmarks.models import parse_model, silence_hosts
+from benchmarks.data import TASKS, data_file, load
+from benchmarks.fingerprint import Source
+from benchmarks.models import package_if_ours, parse_model, silence_hosts
 from benchmarks.results import collect, options_parser
 from benchmarks.scoring import errors
 
@@ -43,46 +46,49 @@ class BestEpoch(EarlyStopping):
             self.best = self.spent, {name: x.clone() for name, x in state.items()}
 
 
+def measure(folder: Path, model: str, seed: int) -> dict[str, Any]:
+    dataset = load(folder, TASK)
+    series = TimeSeries.from_values(dataset.clean.astype(np.float32))
+    train = series[: dataset.validation_start]
+    name, settings = parse_model(model)
+    settings |= {"input_chunk_length": TASK.input_size, "output_chunk_length": TASK.horizon}
+    if hasattr(koss_plugins, name):
+        began = time.process_time()
+        fitted = getattr(koss_plugins, name)(**settings, random_state=seed).fit(
+            train, verbose=False
+        )
+        seconds = time.process_time() - began
+    else:
+        best = BestEpoch()
+        trainer = {"callbacks": [best]}
+        fitted = getattr(models, name)(**settings, random_state=seed, pl_trainer_kwargs=trainer)
+        validation = series[dataset.validation_start - TASK.input_size : dataset.test_start]
+        fitted.fit(train, val_series=validation, verbose=False)
+        seconds, weights = best.best
+        fitted.model.load_state_dict(weights)
+
+    def backtest(starts: range) -> np.ndarray:
+        window = {"start": starts[0], "forecast_horizon": TASK.horizon, "verbose": False}
+        found = fitted.historical_forecasts(series, retrain=False, last_points_only=False, **window)
+        return np.stack([forecast.values().T for forecast in found], axis=1)
+
+    began = time.process_time()
+    row = {"fit_s": seconds} | errors(backtest, TASK, dataset, "test")
+    return row | {"backtest_s": time.process_time() - began}
+
+
 def main() -> None:
     parser = options_parser(__doc__, "darts")
     parser.add_argument("--models", nargs="+", default=MODELS)
     options = parser.parse_args()
     silence_hosts()
-    dataset = load(options.data, TASK)
-    series = TimeSeries.from_values(dataset.clean.astype(np.float32))
-    train = series[: dataset.validation_start]
 
-    def measure(model: str, seed: int) -> dict[str, Any]:
-        name, settings = parse_model(model)
-        settings |= {"input_chunk_length": TASK.input_size, "output_chunk_length": TASK.horizon}
-        if hasattr(koss_plugins, name):
-            began = time.process_time()
-            fitted = getattr(koss_plugins, name)(**settings, random_state=seed).fit(
-                train, verbose=False
-            )
-            seconds = time.process_time() - began
-        else:
-            best = BestEpoch()
-            trainer = {"callbacks": [best]}
-            fitted = getattr(models, name)(**settings, random_state=seed, pl_trainer_kwargs=trainer)
-            validation = series[dataset.validation_start - TASK.input_size : dataset.test_start]
-            fitted.fit(train, val_series=validation, verbose=False)
-            seconds, weights = best.best
-            fitted.model.load_state_dict(weights)
-
-        def backtest(starts: range) -> np.ndarray:
-            window = {"start": starts[0], "forecast_horizon": TASK.horizon, "verbose": False}
-            found = fitted.historical_forecasts(
-                series, retrain=False, last_points_only=False, **window
-            )
-            return np.stack([forecast.values().T for forecast in found], axis=1)
-
-        began = time.process_time()
-        row = {"fit_s": seconds} | errors(backtest, TASK, dataset, "test")
-        return row | {"backtest_s": time.process_time() - began}
+    def sources(model: str, **_: Any) -> list[Source]:
+        return [measure, data_file(options.data, TASK.name), *package_if_ours(model)]
 
     keys = [{"model": model, "seed": seed} for model in options.models for seed in options.seeds]
-    rows = collect(options, keys, measure).groupby("model", sort=False)
+    rows = collect(options, keys, partial(measure, options.data), sources)
+    rows = rows.groupby("model", sort=False)
     print(f"\n{torch.get_num_threads()} threads")
     print(rows[["test_mse", "test_mae", "fit_s", "backtest_s"]].mean().round(3).to_string())
 

@@ -74,14 +74,19 @@ class Dataset:
         return pd.DataFrame(columns | {k: np.tile(v, series) for k, v in self.covariates.items()})
 
 
-def read_table(folder: Path, name: str) -> pd.DataFrame:
+def data_file(folder: Path, name: str) -> Path:
     """`name.csv` with a header, or `name.txt` without one. Either may be compressed."""
     paths = sorted([*folder.glob(f"{name}.csv*"), *folder.glob(f"{name}.txt*")])
     if not paths:
         raise FileNotFoundError(f"{folder} has no {name}.csv or {name}.txt; set --data")
-    if ".txt" in paths[0].suffixes:
-        return pd.read_csv(paths[0], sep=r"[\s,]+", header=None, engine="python")
-    table = pd.read_csv(paths[0], encoding_errors="replace")
+    return paths[0]
+
+
+def read_table(folder: Path, name: str) -> pd.DataFrame:
+    path = data_file(folder, name)
+    if ".txt" in path.suffixes:
+        return pd.read_csv(path, sep=r"[\s,]+", header=None, engine="python")
+    table = pd.read_csv(path, encoding_errors="replace")
     return table.drop(columns="date", errors="ignore")
 
 
@@ -101,6 +106,12 @@ def load(folder: Path, task: Task) -> Dataset:
     )
 
 
+def draw_spikes(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    """What to add to each value, in standard deviations."""
+    sizes = random.choice([-1, 1], shape) * random.uniform(4, 8, shape)
+    return sizes * (random.random(shape) < 0.03)
+
+
 def apply_damage(
     clean: np.ndarray, damage: str, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -111,6 +122,5 @@ def apply_damage(
             observed[start : start + random.integers(1, 25), series] = False
     values = pd.DataFrame(clean).where(observed).ffill().fillna(0).to_numpy()
     if damage == "spikes":
-        sizes = random.choice([-1, 1], clean.shape) * random.uniform(4, 8, clean.shape)
-        values = values + sizes * (random.random(clean.shape) < 0.03)
+        values = values + draw_spikes(clean.shape, random)
     return values, observed | (damage == "unmasked")

@@ -19,7 +19,7 @@ from neuralforecast import models as neuralforecast_models
 import koss_plugins
 from benchmarks.data import Dataset
 from benchmarks.measure import peak_megabytes
-from benchmarks.models import QUIET, silence_hosts
+from benchmarks.models import QUIET, package_if_ours, silence_hosts
 from benchmarks.results import collect, options_parser
 
 STEPS, HORIZON, WINDOWS = 20, 24, 10
@@ -126,7 +126,8 @@ def main() -> None:
         for case in options.cases
         for model in pairs[CASES[case].joint]
     ]
-    rows = collect(options, keys, measure).drop(columns="threads")
+    rows = collect(options, keys, measure, lambda model, **_: [measure, *package_if_ours(model)])
+    rows = rows.drop(columns=["threads", "code"])
     print(rows.round(2).to_string(index=False))
     for source in (
         "koss_plugins KOSS",

@@ -5,6 +5,7 @@ python -m benchmarks.searching --data FOLDER --seeds 1 2 3
 
 import itertools
 import tempfile
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -88,7 +89,7 @@ def main() -> None:
     ray.init(include_dashboard=False, log_to_driver=False)
     runs = itertools.product(options.models, options.seeds, options.tasks, options.methods)
     keys = [dict(zip(("model", "seed", "task", "method"), run, strict=True)) for run in runs]
-    rows = collect(options, keys, lambda **key: search(options, **key))
+    rows = collect(options, keys, partial(search, options), lambda **_: [search, koss_plugins])
     figures = ["loss", "first_loss", "trial_s", "windows", "trials_per_minute"]
     print(
         rows.set_index(["model", "task", "seed", "method"])[figures]

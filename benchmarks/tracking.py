@@ -5,6 +5,7 @@ python -m benchmarks.tracking --data FOLDER
 
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.optimize import minimize
 from torch import nn
 
-from benchmarks.models import QUIET, silence_hosts
+from benchmarks.fingerprint import Source
+from benchmarks.models import QUIET, package_if_ours, silence_hosts
 from benchmarks.results import collect, options_parser
 from benchmarks.tracks import WARM_UP, Track, read_flights, simulate
 from koss_plugins import KOSS
@@ -143,6 +145,23 @@ def lstm(train: list[Track], seed: int, squared: bool) -> Predictor:
     return lambda tracks: network(*tensors(tracks)).detach().numpy()
 
 
+def measure(
+    contestant: Callable[..., Predictor], folder: Path, tracks: str, seed: int, split: str
+) -> dict[str, Any]:
+    real = tracks == "adsb_calfire"
+    random = np.random.default_rng(0)
+    every = read_flights(folder) if real else simulate(500, "dropout" in tracks, random)
+    first, second = int(0.7 * len(every)), int(0.8 * len(every))
+    predict = contestant(every[:first], seed, squared=not real)
+    found = distances(predict, every[second:] if split == "test" else every[first:second])
+    figures = {
+        "rmse": np.sqrt(np.mean(found**2)),
+        "mean": found.mean(),
+        "median": np.median(found),
+    }
+    return {name: float(value) for name, value in figures.items()}
+
+
 def main() -> None:
     parser = options_parser(__doc__, "tracking")
     contestants = {"KOSS": koss, "Kalman": kalman, "LSTM": lstm}
@@ -152,23 +171,18 @@ def main() -> None:
     options = parser.parse_args()
     silence_hosts()
 
-    def measure(tracks: str, model: str, seed: int, split: str) -> dict[str, Any]:
-        real = tracks == "adsb_calfire"
-        random = np.random.default_rng(0)
-        every = read_flights(options.data) if real else simulate(500, "dropout" in tracks, random)
-        first, second = int(0.7 * len(every)), int(0.8 * len(every))
-        predict = contestants[model](every[:first], seed, squared=not real)
-        found = distances(predict, every[second:] if split == "test" else every[first:second])
-        figures = {
-            "rmse": np.sqrt(np.mean(found**2)),
-            "mean": found.mean(),
-            "median": np.median(found),
-        }
-        return {name: float(value) for name, value in figures.items()}
+    def measure_key(model: str, **key: Any) -> dict[str, Any]:
+        return measure(contestants[model], options.data, **key)
+
+    def sources(model: str, **_: Any) -> list[Source]:
+        return [measure, contestants[model], *package_if_ours(model)]
 
     runs = itertools.product(options.tracks, options.models, options.seeds)
-    keys = [{"tracks": t, "model": m, "seed": s, "split": options.split} for t, m, s in runs]
-    rows = collect(options, keys, measure).groupby(["tracks", "model"], sort=False)
+    keys = [
+        {"tracks": t, "model": m, "seed": None if m == "Kalman" else s, "split": options.split}
+        for t, m, s in runs
+    ]
+    rows = collect(options, keys, measure_key, sources).groupby(["tracks", "model"], sort=False)
     print(rows[["rmse", "mean", "median"]].mean().round(1).to_string())
 
 

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.data import TASKS, Dataset
 from benchmarks.measure import Step, markdown, peak_megabytes, seconds
-from benchmarks.models import build, silence_hosts
+from benchmarks.models import builder_for, silence_hosts
 
 WINDOWS = 4
 
@@ -16,7 +16,7 @@ WINDOWS = 4
 def training_step(name: str, task: str, series: int) -> Step:
     """Forward, backward and an update, on random windows, with as many for each model."""
     shape = Dataset(torch.empty(0, series).numpy(), pd.DataFrame(), 0, 0)
-    model = build(name, TASKS[task], shape, seed=1)
+    model = builder_for(name)(name, TASKS[task], shape, seed=1)
     optimizer = torch.optim.AdamW(model.parameters())
     y = torch.randn(WINDOWS, model.input_size, series)
     batch = {"insample_y": y, "insample_mask": torch.ones_like(y)}

@@ -1,0 +1,1 @@
+"""The field suite: probabilistic forecasts of the panels that practitioners bring."""
