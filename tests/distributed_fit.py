@@ -15,9 +15,10 @@ from tests.neuralforecast import helpers as in_neuralforecast
 DDP = {"strategy": "ddp", "devices": 2}
 
 
-def summary(network, error):
+def summary(network, error, learning_error):
     weights = [float(x.double().sum()) for x in network.state_dict().values()]
-    return {"weights": weights, "first_window": network.first_window, "error": float(error)}
+    errors = {"error": float(error), "learning_error": float(learning_error)}
+    return {"weights": weights, "first_window": network.first_window} | errors
 
 
 class FirstWindow(Callback):
@@ -30,19 +31,30 @@ class FirstWindow(Callback):
 
 
 def through_neuralforecast(cls):
-    frame = in_neuralforecast.panel(series=4)
-    fitted = in_neuralforecast.fit(frame.query("ds < 240"), cls, callbacks=[FirstWindow()], **DDP)
-    alone = in_neuralforecast.model(cls, **{"n_series": 4} if cls.MULTIVARIATE else {}, max_steps=0)
-    alone.load_state_dict(fitted.models[0].state_dict())
-    result = NeuralForecast([alone], freq=1).cross_validation(frame, n_windows=50)
-    return summary(fitted.models[0].network, in_neuralforecast.mae(result))
+    def fit(frame, **settings):
+        train, callbacks = frame.query("ds < 240"), [FirstWindow()]
+        fitted = in_neuralforecast.fit(train, cls, callbacks=callbacks, **DDP | settings).models[0]
+        width = {"n_series": 4} if cls.MULTIVARIATE else {}
+        alone = in_neuralforecast.model(cls, **settings | width | {"max_steps": 0})
+        alone.load_state_dict(fitted.state_dict())
+        result = NeuralForecast([alone], freq=1).cross_validation(frame, n_windows=50)
+        return fitted.network, in_neuralforecast.mae(result)
+
+    _, learning_error = fit(in_neuralforecast.rectified_panel(4), **in_neuralforecast.LEARNING)
+    return summary(*fit(in_neuralforecast.panel(series=4)), learning_error)
 
 
 def through_darts(cls):
-    series = in_darts.waves()
-    fitted = in_darts.model(cls, DDP | {"callbacks": [FirstWindow()]}).fit(series[:240])
-    fitted.trainer_params |= {"strategy": "auto", "devices": 1}
-    return summary(fitted.model.network, in_darts.mae(in_darts.backtest(fitted, series), series))
+    def fit(series, future=None, **settings):
+        fitted = in_darts.model(cls, DDP | {"callbacks": [FirstWindow()]}, **settings)
+        fitted.fit(series[:-60], future_covariates=future)
+        fitted.trainer_params |= {"strategy": "auto", "devices": 1}
+        return fitted
+
+    series, (y, x) = in_darts.waves(), in_darts.rectified_series()
+    fitted, learner = fit(series), fit(y, x, **in_darts.LEARNING)
+    error = in_darts.mae(in_darts.backtest(fitted, series), series)
+    return summary(fitted.model.network, error, in_darts.learning_error(learner, y, x))
 
 
 if __name__ == "__main__":

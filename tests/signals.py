@@ -5,6 +5,9 @@ import numpy as np
 H, INPUT_SIZE, PERIOD = 6, 36, 12
 NOISE_FLOOR = 0.1 * np.sqrt(2 / np.pi)  # the MAE of a perfect forecast under noise of 0.1
 SHIFTS, SCALES = np.array([[1000.0], [0.0], [-5e4]]), np.array([[1.0], [1e-3], [300.0]])
+# For `rectified`: the bound on the MAE, and a short fit that gets well below it.
+LEARNED = 0.5
+LEARNING_INPUT_SIZE, LEARNING_FIT = 8, {"max_steps": 70, "learning_rate": 0.012}
 
 
 def season(steps, phase=0):
@@ -14,6 +17,17 @@ def season(steps, phase=0):
 def mixed_scales(steps=6000):
     """(series, time), with noise of one unit of each series' scale."""
     return SHIFTS + SCALES * (3 * season(steps) + np.random.default_rng(0).normal(size=(3, steps)))
+
+
+def rectified(series=3, steps=300):
+    """y and x, each (series, time): y is 1 where x is -1 or 1, and -1 where x is 0, plus noise.
+
+    Only training can find this rule. The past says nothing about y, and a linear function of x has
+    an MAE of 1. No monotone function of x gets below `LEARNED`.
+    """
+    random = np.random.default_rng(0)
+    x = random.choice([-1.0, 0.0, 0.0, 1.0], (series, steps))
+    return 2 * np.abs(x) - 1 + 0.1 * random.normal(size=x.shape), x
 
 
 def unusual_settings(cls):

@@ -14,7 +14,7 @@ from neuralforecast.losses.pytorch import MQLoss
 import koss_plugins
 from tests.darts import helpers as in_darts
 from tests.neuralforecast import helpers as in_neuralforecast
-from tests.signals import NOISE_FLOOR, H
+from tests.signals import LEARNED, NOISE_FLOOR, H
 
 
 @pytest.mark.parametrize("name", ["KOSS", "TimePro"])
@@ -62,3 +62,4 @@ def test_two_processes_train_one_model(tmp_path):
         assert found["weights"] == second[name]["weights"]
         assert found["first_window"] != second[name]["first_window"]
         assert found["error"] < 1.4 * NOISE_FLOOR
+        assert found["learning_error"] < LEARNED

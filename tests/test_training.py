@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from darts import concatenate
 from neuralforecast.losses.pytorch import MAE, MSE
 
 from koss_plugins import KOSS, KOSSModel, TimePro, TimeProModel
@@ -11,7 +12,7 @@ from koss_plugins.networks.objective import spectral_term
 from koss_plugins.networks.timepro import TimeProNetwork
 from tests.darts import helpers as in_darts
 from tests.neuralforecast import helpers as in_neuralforecast
-from tests.signals import INPUT_SIZE, NOISE_FLOOR, H, season
+from tests.signals import INPUT_SIZE, LEARNED, NOISE_FLOOR, H, season
 
 
 def test_the_spectral_term_moves_only_the_gradient_and_at_any_scale():
@@ -81,6 +82,18 @@ def test_a_wide_panel_trains_on_random_series_and_forecasts_all(host, monkeypatc
     assert {step.shape[1] for step in seen} == {4}
     assert torch.cat(seen).unique().tolist() == ids.tolist()
     assert np.abs(found - y[:, -H:]).mean() < 1.4 * NOISE_FLOOR
+
+    monkeypatch.undo()
+    if host == "darts":
+        y, x = in_darts.rectified_series()
+        y = concatenate([y.with_columns_renamed("y", f"y{i}") for i in ids], axis="component")
+        fitted = in_darts.model(TimeProModel, series_per_step=4, **in_darts.LEARNING)
+        error = in_darts.learning_error(fitted.fit(y[:-60], future_covariates=x), y, x)
+    else:
+        frame, settings = in_neuralforecast.rectified_panel(len(ids)), in_neuralforecast.LEARNING
+        result = in_neuralforecast.backtest(frame, TimePro, series_per_step=4, **settings)
+        error = in_neuralforecast.mae(result)
+    assert error < LEARNED
 
 
 @pytest.mark.parametrize(("cls", "width"), [(KOSS, "batch_size"), (TimePro, "series_per_step")])

@@ -4,9 +4,15 @@ import numpy as np
 import pandas as pd
 from darts import TimeSeries
 
-from tests.signals import INPUT_SIZE, H, season
+from tests.signals import INPUT_SIZE, LEARNING_FIT, LEARNING_INPUT_SIZE, H, rectified, season
 
 TRAINER = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
+LEARNING = {
+    "input_chunk_length": LEARNING_INPUT_SIZE,
+    "output_chunk_length": 1,
+    "batch_size": 64,
+    **LEARNING_FIT,
+}
 
 
 def as_series(rows, columns=None, dtype=np.float32, **options):
@@ -20,6 +26,12 @@ def waves(steps=300, noise=0.1, seed=0, dtype=np.float32):
     rows = np.stack([10 * i + season(steps, 5 * i) for i in range(3)])
     rows += noise * np.random.default_rng(seed).normal(size=rows.shape)
     return as_series(rows, ["a", "b", "c"], dtype)
+
+
+def rectified_series(dtype=np.float32):
+    """A target and its future covariate, for a model with the settings `LEARNING`."""
+    y, x = rectified(series=1, steps=600)
+    return as_series(y, ["y"], dtype), as_series(x, ["x"], dtype)
 
 
 def model(cls, trainer=None, **settings):
@@ -46,3 +58,8 @@ def mae(forecasts, truth):
     forecasts = [forecasts] if isinstance(forecasts, TimeSeries) else forecasts
     actual = stacked(truth.slice_intersect(forecast) for forecast in forecasts)
     return np.abs(stacked(forecasts) - actual)[~np.isnan(actual)].mean()
+
+
+def learning_error(fitted, y, x, **options):
+    """On `rectified_series`, it is below `LEARNED` only if gradients reached the weights."""
+    return mae(backtest(fitted, y, future_covariates=x, forecast_horizon=1, **options), y)

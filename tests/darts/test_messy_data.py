@@ -8,8 +8,18 @@ from darts.utils.likelihood_models import GaussianLikelihood
 
 from koss_plugins import KOSSModel
 from koss_plugins.networks.monitor import DivergenceError
-from tests.darts.helpers import as_series, backtest, mae, model, stacked, waves
-from tests.signals import INPUT_SIZE, NOISE_FLOOR, H
+from tests.darts.helpers import (
+    LEARNING,
+    as_series,
+    backtest,
+    learning_error,
+    mae,
+    model,
+    rectified_series,
+    stacked,
+    waves,
+)
+from tests.signals import INPUT_SIZE, LEARNED, NOISE_FLOOR, H
 
 
 def with_values(series, rows, columns, value):
@@ -33,6 +43,12 @@ def test_nan_is_missing_everywhere(cls, likelihood):
     if likelihood:
         forecasts = [f[["a_mu", "b_mu", "c_mu"]] for f in forecasts]
     assert mae(forecasts, waves()) < 1.6 * NOISE_FLOOR
+    y, x = rectified_series()
+    gappy = with_values(y, np.arange(len(y)) % 50 >= 46, 0, np.nan)
+    fitted = model(cls, likelihood=likelihood, **LEARNING).fit(gappy[:-60], future_covariates=x)
+    options = {"forecast_horizon": 1, "predict_likelihood_parameters": bool(likelihood)}
+    forecasts = backtest(fitted, gappy, future_covariates=x, **options)
+    assert mae([f.univariate_component(0) for f in forecasts], y) < LEARNED
 
 
 @pytest.mark.parametrize("scale", [1e-9, 1e9])
@@ -51,6 +67,8 @@ def test_float64_near_1e9_with_unit_variation(cls, fitted):
     series = waves(dtype=np.float64) + 1e9
     for either in (model(cls).fit(series[:240]), fitted):
         assert mae(backtest(either, series), series) < 1.3 * NOISE_FLOOR
+    y, x = (part + 1e9 for part in rectified_series(np.float64))
+    assert learning_error(model(cls, **LEARNING).fit(y[:-60], future_covariates=x), y, x) < LEARNED
 
 
 def test_integers_and_either_precision(cls, fitted):
@@ -59,6 +77,9 @@ def test_integers_and_either_precision(cls, fitted):
     double = model(cls).fit(series[:240])
     for either, given in ((double, series), (fitted, series), (double, series.astype("float32"))):
         assert mae(backtest(either, given), series) < 130 * NOISE_FLOOR
+    y, x = (TimeSeries.from_values((100 * s.values()).astype(int)) for s in rectified_series())
+    learner = model(cls, **LEARNING).fit(y[:-60], future_covariates=x)
+    assert learning_error(learner, y, x) < 100 * LEARNED
 
 
 def test_constant_and_all_zero_components(cls):

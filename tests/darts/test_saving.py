@@ -19,8 +19,17 @@ from darts.utils.likelihood_models import QuantileRegression
 import koss_plugins
 from koss_plugins import KOSSModel, TimeProModel
 from koss_plugins.networks.migration import FORMAT_VERSION
-from tests.darts.helpers import as_series, backtest, mae, model, waves
-from tests.signals import NOISE_FLOOR, H, unusual_settings
+from tests.darts.helpers import (
+    LEARNING,
+    as_series,
+    backtest,
+    learning_error,
+    mae,
+    model,
+    rectified_series,
+    waves,
+)
+from tests.signals import LEARNED, NOISE_FLOOR, H, unusual_settings
 
 SAVED = Path(__file__).parent / "saved"
 RELOAD = """
@@ -106,6 +115,13 @@ def test_resuming_from_a_checkpoint(cls, tmp_path):
     assert (resumed.epochs_trained, resumed.trainer.global_step) == (3, 3 * steps)
     assert isinstance(resumed.model.train_criterion, torch.nn.L1Loss)
     assert mae(backtest(resumed, waves()), waves()) < 1.3 * NOISE_FLOOR
+
+    (y, x), place["model_name"] = rectified_series(), "learning"
+    by_epochs = {name: value for name, value in LEARNING.items() if name != "max_steps"}
+    first = model(cls, n_epochs=1, save_checkpoints=True, **by_epochs | place)
+    assert learning_error(first.fit(y[:-60], future_covariates=x), y, x) > LEARNED
+    resumed = cls.load_from_checkpoint(**place, best=False)
+    assert learning_error(resumed.fit(y[:-60], future_covariates=x, epochs=9), y, x) < LEARNED
 
 
 def test_resuming_from_a_checkpoint_of_format_2(tmp_path, monkeypatch):

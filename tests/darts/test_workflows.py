@@ -17,8 +17,19 @@ from darts.utils.data import SequentialTorchTrainingDataset
 from pytorch_lightning.callbacks import Callback, EarlyStopping
 
 from koss_plugins import KOSSModel
-from tests.darts.helpers import TRAINER, as_series, backtest, mae, model, stacked, waves
-from tests.signals import INPUT_SIZE, NOISE_FLOOR, PERIOD, H, season
+from tests.darts.helpers import (
+    LEARNING,
+    TRAINER,
+    as_series,
+    backtest,
+    learning_error,
+    mae,
+    model,
+    rectified_series,
+    stacked,
+    waves,
+)
+from tests.signals import INPUT_SIZE, LEARNED, LEARNING_INPUT_SIZE, NOISE_FLOOR, PERIOD, H, season
 
 
 @pytest.mark.parametrize("n", [2, H, 3 * H - 1])
@@ -36,15 +47,21 @@ def test_the_optimized_backtest_is_used_and_equals_the_loop(fitted, monkeypatch)
     np.testing.assert_allclose(stacked(optimized), stacked(looped), atol=1e-5)
 
 
-def test_backtest_and_residuals(fitted):
+def test_backtest_and_residuals(cls, fitted):
     options = {"start": 0.8, "forecast_horizon": H, "retrain": False}
     assert fitted.backtest(waves(), metric=metrics.mae, **options) < 1.3 * NOISE_FLOOR
     assert fitted.residuals(waves(), **options).values().std() == pytest.approx(0.11, abs=0.02)
+    y, x = rectified_series()
+    learner = model(cls, **LEARNING).fit(y[:-60], future_covariates=x)
+    options |= {"forecast_horizon": 1, "future_covariates": x}
+    assert learner.backtest(y, metric=metrics.mae, **options) < LEARNED
 
 
 def test_a_backtest_with_refits(cls):
     forecasts = backtest(model(cls, max_steps=3), waves(), stride=24, retrain=True)
     assert mae(forecasts, waves()) < 1.5 * NOISE_FLOOR
+    found = learning_error(model(cls, **LEARNING), *rectified_series(), retrain=30)
+    assert found < LEARNED
 
 
 def test_later_values_and_the_batch_size_change_nothing(fitted):
@@ -214,6 +231,11 @@ def test_a_custom_dataset(cls):
     )
     fitted = model(cls).fit_from_dataset(dataset)
     assert mae(backtest(fitted, waves()), waves()) < 1.3 * NOISE_FLOOR
+    y, x = rectified_series()
+    dataset = SequentialTorchTrainingDataset(
+        y[:-60], future_covariates=x, input_chunk_length=LEARNING_INPUT_SIZE, output_chunk_length=1
+    )
+    assert learning_error(model(cls, **LEARNING).fit_from_dataset(dataset), y, x) < LEARNED
 
 
 def test_validation_metrics_and_early_stopping(cls):

@@ -5,9 +5,10 @@ import pandas as pd
 from neuralforecast import NeuralForecast
 
 from koss_plugins import KOSS
-from tests.signals import INPUT_SIZE, H, season
+from tests.signals import INPUT_SIZE, LEARNING_FIT, LEARNING_INPUT_SIZE, H, rectified, season
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
+LEARNING = {"h": 1, "input_size": LEARNING_INPUT_SIZE, "futr_exog_list": ["x"], **LEARNING_FIT}
 
 
 def long_frame(**columns):
@@ -24,6 +25,12 @@ def panel(series=3, steps=300, noise=0.1, seed=0):
     random = np.random.default_rng(seed)
     waves = np.stack([10 * i + season(steps, 5 * i) for i in range(series)])
     return long_frame(y=waves + noise * random.normal(size=waves.shape))
+
+
+def rectified_panel(series=3):
+    """For a model with the settings `LEARNING`."""
+    y, x = rectified(series)
+    return long_frame(y=y, x=x)
 
 
 def model(cls=KOSS, **settings):
@@ -54,3 +61,8 @@ def backtest(frame, cls=KOSS, static=None, held_out=60, step_size=1, **settings)
 
 def mae(result, column="forecast"):
     return float((result[column] - result["y"]).abs().mean())
+
+
+def learning_error(cls=KOSS, **settings):
+    """Below `LEARNED` only if training works under these settings."""
+    return mae(backtest(rectified_panel(), cls, **LEARNING | settings))

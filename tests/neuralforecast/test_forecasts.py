@@ -9,8 +9,18 @@ from neuralforecast import NeuralForecast
 from neuralforecast.utils import PredictionIntervals
 
 from koss_plugins import KOSS
-from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
-from tests.signals import NOISE_FLOOR, PERIOD, H, season
+from tests.neuralforecast.helpers import (
+    LEARNING,
+    backtest,
+    fit,
+    learning_error,
+    long_frame,
+    mae,
+    model,
+    panel,
+    rectified_panel,
+)
+from tests.signals import LEARNED, LEARNING_FIT, NOISE_FLOOR, PERIOD, H, season
 
 
 def future_truth(steps=H):
@@ -19,6 +29,7 @@ def future_truth(steps=H):
 
 def test_cross_validation_comes_near_the_noise(cls):
     assert mae(backtest(panel(), cls)) < 1.3 * NOISE_FLOOR
+    assert learning_error(cls) < LEARNED
 
 
 @pytest.mark.parametrize("steps", [H, 3 * H - 1])
@@ -49,6 +60,9 @@ def test_the_period_is_found_in_the_training_part_alone():
 )
 def test_every_scaler(cls, scaler):
     assert mae(backtest(panel(), cls, scaler_type=scaler)) < 1.4 * NOISE_FLOOR
+    # These two scale a covariate of three values differently from window to window.
+    longer = {"input_size": 16, "max_steps": 150} if scaler in ("robust", "invariant") else {}
+    assert learning_error(cls, scaler_type=scaler, **longer) < LEARNED
 
 
 @pytest.mark.parametrize(
@@ -64,6 +78,8 @@ def test_every_scaler(cls, scaler):
 )
 def test_options_keep_the_accuracy(settings):
     assert mae(backtest(panel(), **settings)) < 1.4 * NOISE_FLOOR
+    rate = {"learning_rate": 0.1} if "optimizer" in settings else {}
+    assert learning_error(**settings | LEARNING_FIT | rate) < LEARNED
 
 
 @pytest.mark.parametrize(
@@ -73,6 +89,9 @@ def test_options_keep_the_accuracy(settings):
 )
 def test_trainer_options_keep_the_accuracy(cls, settings):
     assert mae(backtest(panel(), cls, **settings)) < 1.4 * NOISE_FLOOR
+    if "dataloader_kwargs" in settings:  # or every step, being an epoch, would start new workers
+        settings = {"dataloader_kwargs": {"num_workers": 2, "persistent_workers": True}}
+    assert learning_error(cls, **settings) < LEARNED
 
 
 def test_the_seed_decides_every_bit(cls):
@@ -100,12 +119,17 @@ def test_cross_validation_with_refits(cls, refit):
     forecaster = NeuralForecast(models=[model(cls, max_steps=5)], freq=1)
     result = forecaster.cross_validation(panel(), n_windows=3, step_size=H, refit=refit)
     assert mae(result) < 1.5 * NOISE_FLOOR
+    forecaster = NeuralForecast(models=[model(cls, **LEARNING | {"max_steps": 40})], freq=1)
+    result = forecaster.cross_validation(rectified_panel(), n_windows=3, refit=refit)
+    assert mae(result) < LEARNED
 
 
 def test_in_sample_forecasts():
     result = fit(panel()).predict_insample(step_size=H)
     assert result["forecast"].notna().all()
     assert mae(result.query("cutoff >= 36")) < 1.3 * NOISE_FLOOR
+    result = fit(rectified_panel(), **LEARNING).predict_insample()
+    assert mae(result.query("cutoff >= 36")) < LEARNED
 
 
 def test_conformal_intervals(cls):

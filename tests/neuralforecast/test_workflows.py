@@ -7,8 +7,18 @@ from neuralforecast.common._model_checks import _run_model_tests
 from neuralforecast.losses.pytorch import MAE, DistributionLoss, MQLoss
 from neuralforecast.models import HINT
 
-from tests.neuralforecast.helpers import QUIET, backtest, fit, long_frame, mae, model, panel
-from tests.signals import NOISE_FLOOR, H, season
+from tests.neuralforecast.helpers import (
+    LEARNING,
+    QUIET,
+    backtest,
+    fit,
+    long_frame,
+    mae,
+    model,
+    panel,
+    rectified_panel,
+)
+from tests.signals import LEARNED, NOISE_FLOOR, H, season
 
 
 def test_the_hosts_own_checks(cls):
@@ -33,6 +43,9 @@ def test_cross_validation_past_the_models_horizon(cls):
     result = forecaster.cross_validation(panel(), n_windows=2, h=2 * H + 1, refit=True)
     assert len(result) == 3 * 2 * (2 * H + 1)
     assert mae(result) < 1.4 * NOISE_FLOOR
+    forecaster = NeuralForecast([model(cls, **LEARNING)], freq=1)
+    result = forecaster.cross_validation(rectified_panel(), n_windows=1, h=2 * H + 1, refit=True)
+    assert mae(result) < LEARNED
 
 
 @pytest.mark.parametrize("loss", ["quantiles", "normal"])
