@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-DAMAGES = ("clean", "gaps", "spikes", "unmasked")
+DAMAGES = ("clean", "gaps", "spikes", "filtered spikes", "stuck", "unmasked")
 
 
 @dataclass(frozen=True)
@@ -112,15 +112,26 @@ def draw_spikes(shape: tuple[int, ...], random: np.random.Generator) -> np.ndarr
     return sizes * (random.random(shape) < 0.03)
 
 
+def filter_outliers(values: np.ndarray) -> np.ndarray:
+    """A Hampel filter on z-scores. Its window trails, so that no forecast sees past its cutoff."""
+    median = pd.DataFrame(values).rolling(5, min_periods=1).median().to_numpy()
+    return np.where(np.abs(values - median) > 3, median, values)
+
+
 def apply_damage(
     clean: np.ndarray, damage: str, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The damaged values, and where they were observed. "unmasked" passes real gaps off as data."""
+    """The damaged values, and where they were observed.
+
+    "stuck" passes the forward-filled runs of "gaps" off as data, and "unmasked" the real gaps.
+    """
     observed = ~np.isnan(clean)
-    if damage == "gaps":
+    if damage in ("gaps", "stuck"):
         for start, series in np.argwhere(random.random(clean.shape) < 0.018):
             observed[start : start + random.integers(1, 25), series] = False
     values = pd.DataFrame(clean).where(observed).ffill().fillna(0).to_numpy()
-    if damage == "spikes":
+    if damage in ("spikes", "filtered spikes"):
         values = values + draw_spikes(clean.shape, random)
-    return values, observed | (damage == "unmasked")
+    if damage == "filtered spikes":
+        values = filter_outliers(values)
+    return values, observed | (damage in ("stuck", "unmasked"))

@@ -7,7 +7,6 @@ import argparse
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from benchmarks.accuracy import run
 from benchmarks.data import STANDARD
@@ -64,6 +63,15 @@ def damage(options: argparse.Namespace) -> None:
     show(cells(pd.concat([run(options, OURS, ["beijing_pm25"]), real]), "damage", "model"))
 
 
+def faults(options: argparse.Namespace) -> None:
+    """Peers behind an outlier filter, and damage that our models don't train on."""
+    peers, tasks = ["NHITS", "XLinear"], ["traffic_20", "ETTh1"]
+    filtered = run(options, peers, tasks, ["filtered spikes"])
+    rows = pd.concat([filtered, run(options, [*OURS, *peers], tasks, ["stuck"])])
+    errors = rows.pivot_table("test_mae", ["task", "damage"], "model", sort=False)
+    show(errors[[*OURS, *peers]].map("{:.3f}".format, na_action="ignore").fillna(""))
+
+
 def ablations(options: argparse.Namespace) -> None:
     swaps = ["no filter", "no block", "Mamba", "no derivative", "finite differences"]
     models = {"KOSS": "KOSS", "the shortcut alone": "KOSS(max_steps=0)"}
@@ -82,40 +90,8 @@ def timepro(options: argparse.Namespace) -> None:
     show(cells(run(options, models, ["los_speed", "traffic_20"]), "model", "task"))
 
 
-def race(options: argparse.Namespace) -> None:
-    """How long our models train until they match each peer's final validation MAE."""
-    short = [f"{name}(max_steps={steps})" for name in OURS for steps in (30, 150, 300)]
-    ours = pd.concat(
-        [run(options, short, STANDARD, splits="validation"), run(options, OURS, STANDARD)]
-    )
-    ours["name"] = ours["model"].str.split("(").str[0]
-    peers = run(options, list(PEERS), STANDARD)
-
-    def lead(peer: pd.Series) -> str:
-        as_good = (ours["task"] == peer["task"]) & (
-            ours["validation_mae"] <= peer["validation_mae"]
-        )
-        return f"{peer['fit_s'] / ours['fit_s'][as_good].min():.1f}x" if as_good.any() else "never"
-
-    leads = peers.assign(lead=peers.apply(lead, axis=1))
-    show(leads.pivot_table("lead", "task", "model", "first", sort=False))
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    for task, axes in zip(STANDARD, figure.subplots(2, 4).flat, strict=True):
-        for name, rows in ours[ours["task"] == task].groupby("name"):
-            axes.plot(rows["fit_s"], rows["validation_mae"], "o-", label=name)
-        for (name, rows), marker in zip(
-            peers[peers["task"] == task].groupby("model"), "s^vDP", strict=True
-        ):
-            axes.plot(rows["fit_s"], rows["validation_mae"], marker, label=name)
-        axes.set(title=task, xscale="log")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=7)
-    figure.supxlabel("processor seconds of fit, on one thread")
-    figure.supylabel("validation MAE")
-    figure.savefig(options.results.with_name("race.png"), dpi=90)
-
-
 def main() -> None:
-    tables = {f.__name__: f for f in (standard, damage, ablations, timepro, race)}
+    tables = {f.__name__: f for f in (standard, damage, faults, ablations, timepro)}
     parser = options_parser(__doc__, "accuracy")
     parser.add_argument("table", choices=tables)
     options = parser.parse_args()
