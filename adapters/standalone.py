@@ -8,8 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from koss_plugins._saved.koss import SavedKOSS
 from koss_plugins._shapes import Float
 from koss_plugins.networks import Network, Window
+
+_STEPS_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,20 @@ class Standalone(nn.Module):
         """From the scale of the last `window` back to that of the data."""
         return values
 
+    def check_is_current(self) -> None:
+        if isinstance(self.network, SavedKOSS):
+            raise ValueError(
+                "this KOSS was saved by version 0.3.0 or earlier. It forecasts and exports; to "
+                "stream or describe it, fit it again"
+            )
+
+    def estimates(self, inputs: Inputs, count: int) -> Float[Tensor, "3 batch series count"]:
+        """KOSS's estimate, gain and innovation at the last `count` steps."""
+        value, gain, prior = self.network.estimates(self.window(inputs), count)
+        return torch.stack(
+            [self.unscale(value), gain, inputs.y[..., -count:] - self.unscale(prior)]
+        )
+
     def forward(self, inputs: Inputs) -> Float[Tensor, "batch series horizon outputs"]:
         raise NotImplementedError
 
@@ -90,6 +107,21 @@ class History(NamedTuple):
         static = None if static is None else static.expand(len(ends), -1, -1)
         timed = cut(y, before), cut(past, before), cut(future, torch.cat([before, after]))
         return Inputs(*timed, static), cut(y, after)
+
+    def estimates(self) -> Float[Tensor, "3 series time"]:
+        """KOSS's estimate, gain and innovation at each step, each from its `first_step_read`."""
+        size, steps = self.model.layout.input_size, self.inputs.y.shape[-1]
+        hop = max(1, size // 2)
+        ends = torch.arange(hop, steps + hop, hop)
+        parts = ends.split(max(1, _STEPS_AT_ONCE // (size * len(self.names))))
+        found = [self.model.estimates(self.windows(part)[0], hop) for part in parts]
+        return torch.cat(found, 1).transpose(1, 2).flatten(2)[..., :steps]
+
+
+def first_step_read(step: int, input_size: int) -> int:
+    """Where the history behind a step's estimate starts. It moves half a lookback at a time."""
+    hop = max(1, input_size // 2)
+    return max(0, (step // hop + 1) * hop - input_size)
 
 
 class Fitted:

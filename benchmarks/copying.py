@@ -16,8 +16,8 @@ import koss_plugins
 from benchmarks.fingerprint import Source
 from benchmarks.measure import show
 from benchmarks.results import collect, options_parser
-from benchmarks.variants import Mamba, finite_differences
-from koss_plugins.layers.derivative import Derivative
+from benchmarks.variants import Mamba
+from koss_plugins._saved.derivative import WindowDerivative
 from koss_plugins.layers.koss_block import KOSSBlock
 from koss_plugins.ops import linear_scan
 
@@ -49,13 +49,17 @@ def draw(count: int, length: int) -> Puzzle:
     return Puzzle(inputs, symbols, between[:, :-1] | between[:, 1:])
 
 
+def finite_differences(length: int) -> Tensor:
+    eye = torch.eye(length)
+    return eye.diff(dim=0, prepend=eye[:1])
+
+
 def _koss(spectral: bool) -> nn.Module:
     """The exact closed loop, with time scales as slow as those that the others start from."""
-    derivative = Derivative(LENGTH + TOKENS, "spectral", 1.5)
+    derivative = WindowDerivative(LENGTH + TOKENS, "spectral", 1.5)
     matrix = functools.cache(derivative.as_matrix if spectral else finite_differences)
     derivative.forward = lambda x: torch.bmm(matrix(x.shape[1]).expand(len(x), -1, -1), x)
-    block = KOSSBlock(SIZE, STATES, 8, 1, derivative, "auto")
-    block.log_rate.data -= math.log(10)
+    block = KOSSBlock(SIZE, STATES, 8, 1, derivative, "auto", initial_steps=(0.002, 0.05))
     block.w2.data.normal_(std=0.5)  # there is no warm-up, so the gain needn't start level
     return block
 
@@ -115,10 +119,10 @@ class Copier(nn.Module):
         self.output = nn.Sequential(nn.LayerNorm(SIZE), _mlp(SIZE, 4 * SIZE, SYMBOLS))
 
     def forward(self, x: Tensor) -> Tensor:
-        (first, second), learned = self.blocks, torch.ones(())
+        first, second = self.blocks
         tokens = self.embed(4 * x) + pad(self.slots, (0, 0, x.shape[1] - TOKENS, 0))
-        tokens = self.norm(first(tokens, learned))
-        return self.output(second(tokens + self.between(tokens), learned)[:, -TOKENS:])
+        tokens = self.norm(first(tokens))
+        return self.output(second(tokens + self.between(tokens))[:, -TOKENS:])
 
 
 def train(model: Copier, steps: int, rate: float) -> None:

@@ -22,7 +22,7 @@ from benchmarks.scoring import errors
 
 TASK = TASKS["ETTh1"]
 _NORMALISED = "(use_reversible_instance_norm=True)"
-MODELS = ["KOSSModel", "KOSSModel(max_steps=30)", "TimeProModel", "TSMixerModel", "TiDEModel"]
+MODELS = ["KOSSModel", "KOSSModel(max_steps=0)", "TimeProModel", "TSMixerModel", "TiDEModel"]
 MODELS += [f"TSMixerModel{_NORMALISED}", f"TiDEModel{_NORMALISED}"]
 
 

@@ -4,7 +4,6 @@ python -m benchmarks.horizons --data FOLDER
 """
 
 import argparse
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ import koss_plugins
 from benchmarks.accuracy import run
 from benchmarks.measure import markdown
 from benchmarks.results import options_parser
+from koss_plugins.networks.filtering import LONGEST_HISTORY
 
 HORIZONS = (96, 192, 336, 720)
 # Mean MSE over those: of Ma et al.'s TimePro at lookback 96, and of DUET (Qiu et al.) at its best.
@@ -21,7 +21,8 @@ PUBLISHED = {
     "ETTm1": (0.391, 0.338),
     "weather": (0.251, 0.218),
 }
-KOSS_AS_PUBLISHED = 0.471  # on ETTh1 at horizon 720
+# KOSS scans each window by itself. These share no factor with a period, so every phase is scored.
+_KOSS_STRIDES = {"ETTh1": 13, "ETTh2": 13, "ETTm1": 53, "weather": 149}
 _TUNING_HORIZON, _TUNING_STRIDE = 336, 11
 
 
@@ -68,30 +69,34 @@ def tuned(
 def row(
     options: argparse.Namespace,
     dataset: str,
-    setting: Setting,
-    horizons: Sequence[int],
+    model: str,
+    lookback: int,
+    stride: int,
     published: float,
 ) -> list[object]:
-    tasks = [f"{dataset}:{setting.lookback}:{horizon}" for horizon in horizons]
-    found = run(options, [setting.model], tasks, splits="test")
+    tasks = [f"{dataset}:{lookback}:{horizon}:{stride}" for horizon in HORIZONS]
+    found = run(options, [model], tasks, splits="test")
     each = " / ".join(f"{x:.3f}" for x in found.groupby("task", sort=False)["test_mse"].mean())
     means = "{:.3f} / {:.3f}".format(*found[["test_mse", "test_mae"]].mean())
-    return [dataset, setting.lookback, f"`{setting.model}`", each, means, published]
+    return [dataset, lookback, f"`{model}`", each, means, published]
 
 
 def main() -> None:
     parser = options_parser(__doc__, "accuracy")
     parser.add_argument("--datasets", nargs="+", default=list(PUBLISHED), choices=PUBLISHED)
+    parser.add_argument("--models", nargs="+", default=["KOSS", "TimePro"])
     options = parser.parse_args()
-    long = list(itertools.starmap(Setting, itertools.product(("KOSS", "TimePro"), (336, 720))))
+    long = [Setting("TimePro", lookback) for lookback in (336, 720)]
     rows = [["Data", "Lookback", "Chosen", "MSE by horizon", "Mean MSE / MAE", "Published MSE"]]
     for contest, starts in enumerate(([Setting("TimePro", 96)], long)):
         for dataset in options.datasets:
-            setting = tuned(options, dataset, _TUNING_HORIZON, starts)
-            rows.append(row(options, dataset, setting, HORIZONS, PUBLISHED[dataset][contest]))
-    if "ETTh1" in options.datasets:
-        setting = tuned(options, "ETTh1", 720, [start for start in long if start.name == "KOSS"])
-        rows.append(row(options, "ETTh1", setting, [720], KOSS_AS_PUBLISHED))
+            published = PUBLISHED[dataset][contest]
+            if "TimePro" in options.models:
+                setting = tuned(options, dataset, _TUNING_HORIZON, starts)
+                rows.append(row(options, dataset, setting.model, setting.lookback, 1, published))
+            if "KOSS" in options.models:  # at its defaults
+                lookback, stride = (96, LONGEST_HISTORY)[contest], _KOSS_STRIDES[dataset]
+                rows.append(row(options, dataset, "KOSS", lookback, stride, published))
     print(f"\n{markdown(rows)}")
 
 

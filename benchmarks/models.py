@@ -11,7 +11,6 @@ from neuralforecast import models as peers
 import koss_plugins
 from benchmarks.data import Dataset, Task
 from benchmarks.fingerprint import Source
-from benchmarks.variants import VARIANTS
 from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
@@ -50,10 +49,11 @@ def package_if_ours(model: str) -> list[Source]:
     return [koss_plugins] if is_ours(parse_model(model)[0]) else []
 
 
-def build_ours(name: str, variant: str | None = None, **arguments: Any) -> Any:
+def build_ours(name: str, forecaster: Any = None, **arguments: Any) -> Any:
+    """`forecaster` stands in for KOSS's pretrained one."""
     model = getattr(koss_plugins, name)(**arguments)
-    if variant:
-        VARIANTS[variant](model.network)
+    if forecaster is not None:
+        model.network.forecaster = forecaster
     return model
 
 

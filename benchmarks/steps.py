@@ -13,7 +13,7 @@ from koss_plugins.networks import KOSSConfig, Network, NetworkConfig, Shapes, Wi
 SIZES = [
     {},
     {"n_layers": 2, "state_size": 16},
-    {"n_layers": 2, "state_size": 16, "hidden_size": 64, "patch_length": 8},
+    {"n_layers": 2, "state_size": 16, "hidden_size": 64},
 ]
 
 
@@ -25,7 +25,10 @@ def calibrated(
     y = torch.sin(span * torch.pi / 12) + torch.randn(batch, shapes.series, len(span))
     values, target = y.split([shapes.input_size, shapes.horizon], -1)
     plain = replace(config, backend="reference").build(shapes)
-    plain.calibrate(Window(values, values.isfinite()), target, target.isfinite())
+    if config.multivariate:
+        plain.calibrate(Window(values, values.isfinite()), target, target.isfinite())
+    else:
+        plain.periods.values = (24,)
     network, values = config.build(shapes).to(device), values.to(device)
     network.load_state_dict(plain.state_dict())
     return network, Window(values, values.isfinite()), target.to(device)
@@ -49,9 +52,9 @@ def main() -> None:
 
     rows = [["Arguments", "KOSS, ms", "On Mamba blocks", "Without blocks", "Step", "Blocks alone"]]
     for sizes in SIZES:
-        parts = [calibrated(KOSSConfig(**sizes), 128, Shapes(336, 96)) for _ in range(3)]
-        VARIANTS["Mamba"](parts[1][0])
-        VARIANTS["no block"](parts[2][0])
+        parts = [calibrated(KOSSConfig(**sizes), 12, Shapes(336, 96)) for _ in range(3)]
+        VARIANTS["Mamba"](parts[1][0].forecaster)
+        VARIANTS["no block"](parts[2][0].forecaster)
         ours, mamba, rest = seconds(*(training_step(*part, False) for part in parts), rounds=15)
         label = ", ".join(f"`{name}={size}`" for name, size in sizes.items()) or "Defaults"
         ratios = mamba / ours, (mamba - rest) / (ours - rest)

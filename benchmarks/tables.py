@@ -53,7 +53,7 @@ def standard(options: argparse.Namespace) -> None:
 
 
 def damage(options: argparse.Namespace) -> None:
-    models = [*OURS, "KOSS(gain_bounds=(0.5, 0.5))", "NHITS", "PatchTST", "XLinear"]
+    models = [*OURS, "KOSS(gain_bounds=(1, 1))", "NHITS", "PatchTST", "XLinear"]
     rows = run(options, models, ["traffic_20", "ETTh1", "epf_DE"], ["clean", "gaps", "spikes"])
     errors = rows.pivot_table("test_mae", ["task", "damage"], "model", sort=False)
     rise = errors / errors.xs("clean", level="damage") - 1
@@ -72,18 +72,6 @@ def faults(options: argparse.Namespace) -> None:
     show(errors[[*OURS, *peers]].map("{:.3f}".format, na_action="ignore").fillna(""))
 
 
-def ablations(options: argparse.Namespace) -> None:
-    swaps = ["no filter", "no block", "Mamba", "no derivative", "finite differences"]
-    models = {"KOSS": "KOSS", "the shortcut alone": "KOSS(max_steps=0)"}
-    models |= {name: f"KOSS(variant={name!r})" for name in swaps}
-    models["block's gain fixed"] = "KOSS(gain_warmup_steps=1000)"
-    models |= {f"segments of {n}": f"KOSS(segment_length={n})" for n in (1, 8, 32)}
-    clean = run(options, list(models.values()), ["ETTh1", "ETTm1", "traffic_20", "epf_NP"])
-    spiked = run(options, list(models.values()), ["traffic_20"], ["spikes"])
-    rows = pd.concat([clean, spiked.assign(task="traffic_20, spikes")])
-    show(cells(rows, "model", "task").set_axis(list(models)))
-
-
 def timepro(options: argparse.Namespace) -> None:
     changes = ["variable_branch=False", "time_branch=False", "fusion='concat'", "max_steps=0"]
     models = ["TimePro", *(f"TimePro({change})" for change in changes)]
@@ -91,7 +79,7 @@ def timepro(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    tables = {f.__name__: f for f in (standard, damage, faults, ablations, timepro)}
+    tables = {f.__name__: f for f in (standard, damage, faults, timepro)}
     parser = options_parser(__doc__, "accuracy")
     parser.add_argument("table", choices=tables)
     options = parser.parse_args()

@@ -1,13 +1,10 @@
-"""KOSS with one part taken out or swapped."""
+"""KOSS's forecaster with one part taken out or swapped."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from mambapy.mamba import MambaBlock, MambaConfig
 from torch import Tensor, nn
-
-from koss_plugins.layers.filter import Smoothed
 
 
 class Mamba(nn.Module):
@@ -21,32 +18,57 @@ class Mamba(nn.Module):
         return tokens + self.block(tokens)
 
 
-def _no_filter(network: Any) -> None:
-    network.filter.forward = lambda x, *_: Smoothed(x, x.new_zeros(()))
-    network.filter.drill = lambda x: 0
+def _without_blocks(forecaster: Any) -> None:
+    forecaster.blocks = nn.ModuleList()
 
 
-def finite_differences(length: int) -> Tensor:
-    eye = torch.eye(length)
-    return eye.diff(dim=0, prepend=eye[:1])
+def _constant_gains(forecaster: Any) -> None:
+    _without_blocks(forecaster)
+    forecaster.filters.register_forward_pre_hook(lambda _, x: (0 * x[0], *x[1:]))
 
 
-def _derivative(matrix: Callable[[int], Tensor]) -> Callable[[Any], None]:
-    def swap(network: Any) -> None:
-        for block in network.blocks:
-            block.derivative.matrix = matrix(block.derivative.length)
-
-    return swap
+def _mamba(forecaster: Any) -> None:
+    forecaster.blocks = nn.ModuleList(Mamba(*block.readout.shape) for block in forecaster.blocks)
 
 
-def _blocks(make: Callable[[Any], list[nn.Module]]) -> Callable[[Any], None]:
-    return lambda network: setattr(network, "blocks", nn.ModuleList(make(network.config)))
+def _finite_differences(forecaster: Any) -> None:
+    forecaster.filters.derivative.pole = 0.0  # the blocks share this module
+
+
+def _no_slopes(forecaster: Any) -> None:
+    forecaster.filters.register_forward_hook(
+        lambda *call: call[2]._replace(slopes=0 * call[2].slopes)
+    )
+
+
+def _no_anomalies(forecaster: Any) -> None:
+    def clear(_: Any, __: Any, filtered: Any) -> None:
+        for season in filtered.bank.seasons:
+            season.anomaly = 0 * season.anomaly
+
+    forecaster.filters.register_forward_hook(clear)
+
+
+def _no_phase_errors(forecaster: Any) -> None:
+    def clear(_: Any, inputs: Any) -> Any:
+        state, filtered, evidence, *rest = inputs
+        return (
+            state,
+            filtered,
+            evidence._replace(at_phase=[0 * x for x in evidence.at_phase]),
+            *rest,
+        )
+
+    forecaster.decoder.register_forward_pre_hook(clear)
 
 
 VARIANTS: dict[str, Callable[[Any], None]] = {
-    "no filter": _no_filter,
-    "no block": _blocks(lambda config: []),
-    "Mamba": _blocks(lambda c: [Mamba(c.hidden_size, c.state_size) for _ in range(c.n_layers)]),
-    "no derivative": _derivative(lambda length: torch.zeros(length, length)),
-    "finite differences": _derivative(finite_differences),
+    "whole": lambda forecaster: None,
+    "constant gains": _constant_gains,
+    "no block": _without_blocks,
+    "Mamba": _mamba,
+    "finite differences": _finite_differences,
+    "no slopes": _no_slopes,
+    "no anomalies": _no_anomalies,
+    "no errors by phase": _no_phase_errors,
 }

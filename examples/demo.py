@@ -18,9 +18,7 @@ warnings.filterwarnings("ignore", module="pytorch_lightning|neuralforecast")
 
 history, held_out = AirPassengersDF[:-12], AirPassengersDF[-12:]
 
-model = KOSS(
-    h=12, input_size=24, logger=False, enable_progress_bar=False, enable_model_summary=False
-)
+model = KOSS(h=12, logger=False, enable_progress_bar=False, enable_model_summary=False)
 forecaster = NeuralForecast(models=[model], freq="ME")
 forecaster.fit(history)
 

@@ -18,7 +18,7 @@ logging.disable(logging.WARNING)
 warnings.filterwarnings("ignore", module="pytorch_lightning|neuralforecast|torch|copyreg")
 
 quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-forecaster = NeuralForecast([KOSS(h=12, input_size=36, max_steps=100, **quiet)], freq="ME")
+forecaster = NeuralForecast([KOSS(h=12, input_size=32, **quiet)], freq="ME")
 forecaster.fit(AirPassengersDF)
 expected = forecaster.predict()["KOSS"].to_numpy()
 history = AirPassengersDF["y"].to_numpy(np.float32)

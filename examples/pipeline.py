@@ -23,21 +23,25 @@ frame["summer"] = frame["ds"].dt.month.between(6, 8).astype(float)
 
 shared = {
     "h": 12,
-    "input_size": 24,
     "futr_exog_list": ["summer"],
     "stat_exog_list": ["airline1"],
-    "max_steps": 100,
-    "windows_batch_size": 64,
     "logger": False,
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
 models = [
-    NHITS(**shared, loss=MQLoss(level=[80]), scaler_type="robust"),
+    NHITS(
+        **shared,
+        loss=MQLoss(level=[80]),
+        input_size=24,
+        max_steps=100,
+        windows_batch_size=64,
+        scaler_type="robust",
+    ),
     KOSS(**shared, loss=MQLoss(level=[80])),
 ]
 forecaster = NeuralForecast(models=models, freq="ME")
-result = forecaster.cross_validation(frame, AirPassengersStatic, n_windows=2, step_size=12)
+result = forecaster.cross_validation(frame, AirPassengersStatic, n_windows=4, step_size=12)
 
 for name in ("NHITS", "KOSS"):
     error = (result[f"{name}-median"] - result["y"]).abs().mean()

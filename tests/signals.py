@@ -19,15 +19,20 @@ def mixed_scales(steps=6000):
     return SHIFTS + SCALES * (3 * season(steps) + np.random.default_rng(0).normal(size=(3, steps)))
 
 
-def rectified(series=3, steps=300):
-    """y and x, each (series, time): y is 1 where x is -1 or 1, and -1 where x is 0, plus noise.
+def lookback_for_noise(cls):
+    """Enough for the errors to be the noise, as KOSS takes the season from its window."""
+    return INPUT_SIZE if cls.config_class.multivariate else 10 * PERIOD
 
-    Only training can find this rule. The past says nothing about y, and a linear function of x has
-    an MAE of 1. No monotone function of x gets below `LEARNED`.
+
+def rectified(series=3, steps=300):
+    """y and x, each (series, time): y is 1 where x has just changed and -1 elsewhere, plus noise.
+
+    Only training can find this rule. Neither the past of y nor any function of one x says anything
+    about y, and nor does a linear map of several, so all of those have an MAE of 1.
     """
     random = np.random.default_rng(0)
-    x = random.choice([-1.0, 0.0, 0.0, 1.0], (series, steps))
-    return 2 * np.abs(x) - 1 + 0.1 * random.normal(size=x.shape), x
+    x = random.choice([-1.0, 1.0], (series, steps))
+    return np.abs(np.diff(x, prepend=1)) - 1 + 0.1 * random.normal(size=x.shape), x
 
 
 def unusual_settings(cls):
@@ -58,6 +63,7 @@ def unusual_settings(cls):
             "gradient_checkpointing": True,
         }
     return shared | {
+        "periods": [3, 12],
         "omega_cutoff": 0.7,
         "derivative": "wavelet",
         "segment_length": 3,

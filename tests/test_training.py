@@ -7,7 +7,8 @@ import torch
 from darts import concatenate
 from neuralforecast.losses.pytorch import MAE, MSE
 
-from koss_plugins import KOSS, KOSSModel, TimePro, TimeProModel
+import koss_plugins
+from koss_plugins import KOSS, TimePro, TimeProModel
 from koss_plugins.networks.objective import spectral_term
 from koss_plugins.networks.timepro import TimeProNetwork
 from tests.darts import helpers as in_darts
@@ -27,29 +28,52 @@ def test_the_spectral_term_moves_only_the_gradient_and_at_any_scale():
     assert not gradients[3].any()
 
 
-def neuralforecast_weights(absolute, **settings):
-    loss = MAE() if absolute else MSE()
-    fitted = in_neuralforecast.fit(in_neuralforecast.panel(), max_steps=2, loss=loss, **settings)
-    return fitted.models[0].network.head.output.weight
+def neuralforecast_forecast(name, absolute, **settings):
+    settings |= in_neuralforecast.LEARNING | {"h": 3, "loss": MAE() if absolute else MSE()}
+    frame, cls = in_neuralforecast.rectified_panel(), getattr(koss_plugins, name)
+    return in_neuralforecast.backtest(frame, cls, **settings | {"max_steps": 30})[
+        "forecast"
+    ].to_numpy()
 
 
-def darts_weights(absolute, **settings):
-    loss = torch.nn.L1Loss() if absolute else torch.nn.MSELoss()
-    fitted = in_darts.model(KOSSModel, max_steps=2, loss_fn=loss, **settings).fit(in_darts.waves())
-    return fitted.model.network.head.output.weight
+def darts_forecast(name, absolute, **settings):
+    settings |= in_darts.LEARNING | {"output_chunk_length": 3, "max_steps": 30}
+    loss, (y, x) = (
+        torch.nn.L1Loss() if absolute else torch.nn.MSELoss(),
+        in_darts.rectified_series(),
+    )
+    fitted = in_darts.model(getattr(koss_plugins, f"{name}Model"), loss_fn=loss, **settings)
+    return fitted.fit(y[:-3], future_covariates=x).predict(3).values()
 
 
-@pytest.mark.parametrize("weights", [neuralforecast_weights, darts_weights])
+@pytest.mark.parametrize("name", ["KOSS", "TimePro"])
+@pytest.mark.parametrize("forecast", [neuralforecast_forecast, darts_forecast])
 @pytest.mark.parametrize("absolute", [True, False])
-def test_the_spectral_loss_applies_to_the_absolute_error_alone(weights, absolute):
-    assert weights(absolute).equal(weights(absolute, spectral_loss=0)) != absolute
+def test_the_spectral_loss_applies_to_the_absolute_error_alone(name, forecast, absolute):
+    plain, spectral = (forecast(name, absolute, spectral_loss=share) for share in (0, 0.5))
+    assert np.array_equal(plain, spectral) != absolute
 
 
 def test_a_horizon_step_without_weight_is_not_trained():
     loss = MAE(horizon_weight=np.array([1.0] * (H - 1) + [0.0]))
-    fitted = in_neuralforecast.fit(in_neuralforecast.panel(), max_steps=1, loss=loss)
+    fitted = in_neuralforecast.fit(in_neuralforecast.panel(), TimePro, max_steps=1, loss=loss)
     moved = fitted.models[0].network.head.output.bias != 0
     assert moved.tolist() == [True] * (H - 1) + [False]
+
+
+def test_koss_gives_a_loss_that_weighs_its_steps_every_step_in_order():
+    seen = []
+
+    class Watched(MAE):
+        def __call__(self, y, y_hat, mask, y_insample):
+            seen.append(y[mask.all(1)[:, 0]].diff(dim=1))
+            return super().__call__(y, y_hat, mask, y_insample)
+
+    frame = in_neuralforecast.long_frame(y=np.arange(300.0)[None])
+    in_neuralforecast.fit(frame, h=20, max_steps=2, loss=Watched(horizon_weight=np.arange(20.0)))
+    rises = torch.cat(seen)
+    assert rises.shape[1] == 19
+    torch.testing.assert_close(rises, rises[:, :1].expand_as(rises), rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("host", ["neuralforecast", "darts"])

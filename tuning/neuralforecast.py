@@ -17,6 +17,7 @@ from torch import nn
 from koss_plugins.adapters.neuralforecast import KOSS, TimePro
 from koss_plugins.adapters.neuralforecast.caller import with_unscaled_controls
 from koss_plugins.adapters.neuralforecast.data_checks import rows_ahead
+from koss_plugins.adapters.neuralforecast.origin_training import training_values
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.networks.validation import check_integer
 from koss_plugins.tuning.search import CHECKS, Options, Reporter, run_search
@@ -37,6 +38,8 @@ _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger":
 def _validation_loss(config: dict[str, Any], data: tuple[Any, ...], reporter: Reporter) -> float:
     cls, dataset, val_size, test_size = data
     steps = config.get("max_steps", cls.config_class.recipe.max_steps)
+    if steps is None:
+        steps = cls.config_class.recipe.steps_for(training_values(dataset, val_size + test_size))
     settings = {"val_check_steps": max(1, steps // CHECKS), "num_sanity_val_steps": 0}
     settings |= copy.deepcopy(config) | _QUIET
     settings["callbacks"] = [*settings.get("callbacks", ()), reporter]
@@ -94,13 +97,13 @@ class StagedAuto(BaseAuto):
 
     @classmethod
     def get_default_config(cls, h: int, backend: str, n_series: int | None = None) -> Any:
-        """The model's `search_space`, for a lookback of four horizons."""
+        """The model's `search_space`. KOSS reads all its history, and TimePro four horizons."""
         return cls._config_for(_LOOKBACK_IN_HORIZONS * h, backend, n_series, None)
 
     @classmethod
     def _config_for(cls, input_size: int, backend: str, n_series: int | None, history: Any) -> Any:
         space = search_space(cls.model_class, input_size, n_series=n_series or 1, history=history)
-        config = space | {"input_size": input_size}
+        config = space | {"input_size": input_size if cls.model_class.MULTIVARIATE else None}
         return cls._ray_config_to_optuna(config) if backend == "optuna" else config
 
     def _update_config(self, changes: Any = None, **values: Any) -> None:
@@ -221,7 +224,7 @@ class AutoKOSS(StagedAuto):
     """`KOSS`, tuned on validation data. The arguments are those of the host's own Auto models.
 
     Args:
-        config: None is `search_space(KOSS)` with a lookback of `4 * h`, or less on short series.
+        config: None is `search_space(KOSS)`, with no `input_size`.
             To fix or add arguments, change what `get_default_config` returns.
         search_alg: None is the staged search, in which the default configuration is a candidate.
         num_samples: The most trials to run.

@@ -24,6 +24,7 @@ _ORDER = {
 }
 _OPTIONAL = {KOSSConfig: ("segment_length", "gain_l2", "lookback"), TimeProConfig: ("lookback",)}
 _MOST_WINDOWS = 4096
+_RATE_RANGE = (1 / 10, 10 / 3)  # times the default
 
 
 class UnseenLags(Categorical):
@@ -87,14 +88,14 @@ def search_space(
         scaled = (max(1, int(lookbacks[0] * factor)) for factor in (0.5, 2, 4))
         lookbacks = sorted({*lookbacks, *(size for size in scaled if size <= room)})
 
-    batch = config.recipe.windows_per_step(n_series)
+    batch, rate = config.recipe.windows_per_step(n_series), config.recipe.learning_rate
     samplers = {
         "omega_cutoff": tune.loguniform(0.1, math.pi),
         "gain_hidden_size": tune.choice([4, 8, 16, 32]),
         "segment_length": tune.choice([8, 16, 24, 32]),
         "gain_l2": tune.choice([0.0, 1e-5, 1e-4, 1e-3]),
         "state_size": tune.choice([8, 16, 32, 64, 128]),
-        "learning_rate": tune.loguniform(3e-4, 1e-2),
+        "learning_rate": tune.loguniform(*(rate * factor for factor in _RATE_RANGE)),
         "batch": tune.choice([batch // 2, batch, 2 * batch]),
         "lookback": tune.choice(lookbacks),
     }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,10 +18,8 @@ from darts.utils.serialization import add_safe_globals
 from torch import nn
 
 from koss_plugins.adapters.darts.data_checks import check_dataset, check_histories, covariate_names
-from koss_plugins.adapters.darts.likelihoods import is_joint
 from koss_plugins.adapters.darts.module import DartsModule
-from koss_plugins.adapters.darts.sampling import WindowFeed, calibration_batch
-from koss_plugins.adapters.limits import calibration_windows, inference_windows
+from koss_plugins.adapters.limits import inference_windows
 from koss_plugins.networks import NetworkConfig, Recipe
 from koss_plugins.networks.base import LONGEST_WINDOW
 from koss_plugins.networks.validation import check_integer
@@ -29,6 +28,7 @@ _RECIPE = ("learning_rate", "weight_decay", "max_steps")
 _EPOCH_STEPS = 100
 # These leave the meaning of the weights as it is, so `load_weights` lets them differ.
 _TRAINING_ONLY = (
+    "periods",
     "dropout",
     "mixing_dropout",
     "spectral_loss",
@@ -43,6 +43,7 @@ class DartsAdapter(MixedCovariatesTorchModel):
     """Runs a `Network` inside Darts. A subclass names its arguments and its config."""
 
     config_class: ClassVar[type[NetworkConfig]]
+    module_class: ClassVar[type[DartsModule]] = DartsModule
     lookback_argument, batch_argument = "input_chunk_length", "batch_size"
     model: Any
     trainer: Any
@@ -50,7 +51,8 @@ class DartsAdapter(MixedCovariatesTorchModel):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Darts' loaders refuse a class that they haven't been told of."""
         super().__init_subclass__(**kwargs)
-        add_safe_globals([cls, cls.config_class])
+        if hasattr(cls, "config_class"):
+            add_safe_globals([cls, cls.config_class])
 
     def __init__(self, **arguments: Any) -> None:
         own = [field.name for field in dataclasses.fields(self.config_class)]
@@ -66,7 +68,7 @@ class DartsAdapter(MixedCovariatesTorchModel):
             raise ValueError("max_steps and n_epochs both set the length of training; give one")
         self.has_batch_size = "batch_size" in arguments
         if self.counts_steps:
-            arguments["n_epochs"] = math.ceil(self.recipe.max_steps / _EPOCH_STEPS)
+            arguments["n_epochs"] = math.ceil(self.recipe.steps_for(sys.maxsize) / _EPOCH_STEPS)
         super().__init__(**self._extract_torch_model_params(**arguments))
 
         # The networks normalise each window themselves, and know which outputs to shift back.
@@ -101,7 +103,7 @@ class DartsAdapter(MixedCovariatesTorchModel):
 
     def _create_model(self, train_sample: Any) -> DartsModule:
         own_optimizer = "optimizer_cls" not in self.pl_module_params
-        module = DartsModule(
+        module = self.module_class(
             self.config_class,
             self.settings,
             self.recipe_settings,
@@ -111,13 +113,17 @@ class DartsAdapter(MixedCovariatesTorchModel):
         return module.double() if train_sample.past_target.dtype == np.float64 else module
 
     def _build_train_dataset(self, series: Sequence[TimeSeries], **sources: Any) -> Any:
-        """Beside series of full length, a short one is padded with missing values."""
+        """A series that is shorter than the window is padded with missing values."""
         ahead = self.output_chunk_shift + self.output_chunk_length
         histories = [len(one) - ahead for one in series]
-        if not 0 < min(histories) < self.input_chunk_length <= max(histories):
+        if not 0 < min(histories) < self.min_input_chunk_length <= self._longest_padded(histories):
             return super()._build_train_dataset(series, **sources)
         lengths = {"input_chunk_length": (min(histories), self.input_chunk_length)}
         return SequentialTorchTrainingDataset(series, **sources, **self._chunks() | lengths)
+
+    def _longest_padded(self, histories: list[int]) -> int:
+        """Some series must fill the window, or part of the network would go untrained."""
+        return max(histories)
 
     def _build_inference_dataset(self, n: int, series: Sequence[TimeSeries], **sources: Any) -> Any:
         """A history shorter than the window is a gap at its start."""
@@ -139,43 +145,27 @@ class DartsAdapter(MixedCovariatesTorchModel):
     def _setup_for_train(
         self, train_dataset: Any, val_dataset: Any = None, **options: Any
     ) -> dict[str, Any]:
-        """Calibrate on the training part, once. A later `fit` carries on from the weights."""
-        calibrated = self.model is not None and self.model.network.calibrated
-        names = self.model.names if calibrated else covariate_names(train_dataset)
+        names = (self.model is not None and self.model.names) or covariate_names(train_dataset)
         for dataset in (train_dataset, val_dataset):
             check_dataset(dataset, names, self.network_config)
-        by_steps = self.counts_steps and not options.get("epochs") and not options.get("trainer")
-        given = self.has_batch_size or "batch_size" in (options.get("dataloader_kwargs") or {})
-
         parts = super()._setup_for_train(train_dataset, val_dataset, **options)
         module, stock = parts["model"], parts["datamodule"]
-        shapes = module.network.shapes
-        if not calibrated:
-            module.names = names
-            width = 2 + shapes.past_features + shapes.future_features
-            most = calibration_windows((shapes.input_size + shapes.horizon) * width, shapes.series)
-            available = len(train_dataset) * getattr(train_dataset, "stride", 1) * shapes.series
-            module.calibrate(calibration_batch(train_dataset, most), available)
-
-        drawn = self._components_per_window(module, by_steps)
-        batch_size = stock.batch_size
-        if by_steps and not given:
-            batch_size = self.recipe.windows_per_step(shapes.series)
-            if not (drawn or self.config_class.multivariate):
-                batch_size = max(8, batch_size // shapes.series)
-        steps = math.ceil(self.recipe.max_steps / max(1, self.n_epochs)) if by_steps else None
-        parts["datamodule"] = WindowFeed(stock, batch_size, steps, drawn)
+        module.names = names
+        by_steps = self.counts_steps and not options.get("epochs") and not options.get("trainer")
+        given = self.has_batch_size or "batch_size" in (options.get("dataloader_kwargs") or {})
+        batch_size = stock.batch_size if given or not by_steps else None
+        parts["datamodule"] = self._prepare(module, stock, batch_size, by_steps)
         return parts
 
-    def _components_per_window(self, module: DartsModule, by_steps: bool) -> int | None:
-        """How many components a training window should draw. None keeps them as they are."""
-        plain_loss = type(module.criterion).__module__.startswith(("torch.", "darts."))
-        if not plain_loss or is_joint(module.likelihood) or len(module.train_metrics):
-            return None  # these may know a component by its position
-        if not self.config_class.multivariate:
-            return 1 if by_steps else None
-        drawn = self.network_config.series_in_step(module.n_targets)
-        return drawn if drawn < module.n_targets else None
+    def _prepare(self, module: Any, stock: Any, batch_size: int | None, by_steps: bool) -> Any:
+        """Calibrate `module`, and return the data module to train it from in place of `stock`.
+
+        A `batch_size` of None is the recipe's.
+        """
+        raise NotImplementedError
+
+    def _steps_per_epoch(self, values: int) -> int:
+        return math.ceil(self.recipe.steps_for(values) / max(1, self.n_epochs))
 
     def _train(self, trainer: pl.Trainer, model: DartsModule, **options: Any) -> None:
         model.stops_on_divergence = True

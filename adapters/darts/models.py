@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from koss_plugins.adapters.darts.base import DartsAdapter
+from koss_plugins.adapters.darts.origin_training import OriginTraining
+from koss_plugins.adapters.darts.window_training import WindowTraining
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
 from koss_plugins.layers.hyper_state_block import FusionKind
@@ -12,20 +13,22 @@ from koss_plugins.networks import KOSSConfig, TimeProConfig
 from koss_plugins.ops import Backend
 
 
-class KOSSModel(DartsAdapter):
-    """A state-space forecaster whose selection is a Kalman gain (Wang et al., arXiv 2512.16723).
+class KOSSModel(OriginTraining):
+    """A pretrained state-space forecaster whose selection is a Kalman gain.
 
     It forecasts each component on its own, and reads NaN as missing. The hyperparameters are those
     of `koss_plugins.KOSS`, and docs/models.md describes them.
 
     Args:
-        input_chunk_length: Steps of history in a window.
-        output_chunk_length: Steps to forecast at once.
+        input_chunk_length: The most steps of history that a forecast reads. None is 2,048, and
+            lets a series be of any length.
+        output_chunk_length: Steps to forecast at once. It must be given.
         output_chunk_shift: Steps to skip between the two.
-        gain_bounds: Least and greatest gain of the observation filter, each a number or the name
+        gain_bounds: Least and greatest gain that an observation gets, each a number or the name
             of a covariate's component.
         dt_column: The covariate's component that holds the time since the previous row.
-        max_steps: Training steps. Give `n_epochs` instead for whole passes over the data.
+        max_steps: Training steps. None suits them to the data, and 0 forecasts without training.
+            Give `n_epochs` instead for whole passes over the data.
         use_static_covariates: Whether to read the static covariates of the series.
         **host_arguments: What every Darts torch model takes, such as `likelihood`, `add_encoders`
             and `pl_trainer_kwargs`. The loss is the absolute error unless you give `loss_fn`.
@@ -35,10 +38,11 @@ class KOSSModel(DartsAdapter):
 
     def __init__(
         self,
-        input_chunk_length: int,
-        output_chunk_length: int,
+        input_chunk_length: int | None = None,
+        output_chunk_length: int | None = None,
         output_chunk_shift: int = 0,
         *,
+        periods: Sequence[int] | None = KOSSConfig.periods,
         hidden_size: int = KOSSConfig.hidden_size,
         state_size: int = KOSSConfig.state_size,
         n_layers: int = KOSSConfig.n_layers,
@@ -57,14 +61,14 @@ class KOSSModel(DartsAdapter):
         backend: Backend = KOSSConfig.backend,
         learning_rate: float = KOSSConfig.recipe.learning_rate,
         weight_decay: float = KOSSConfig.recipe.weight_decay,
-        max_steps: int = KOSSConfig.recipe.max_steps,
+        max_steps: int | None = KOSSConfig.recipe.max_steps,
         use_static_covariates: bool = True,
         **host_arguments: Any,
     ) -> None:
         super().__init__(**named_arguments(locals()), **host_arguments)
 
 
-class TimeProModel(DartsAdapter):
+class TimeProModel(WindowTraining):
     """A multivariate forecaster with one state over variables and one over lags.
 
     The components of a series inform each other, and NaN is missing. The hyperparameters are those
@@ -99,7 +103,7 @@ class TimeProModel(DartsAdapter):
         backend: Backend = TimeProConfig.backend,
         learning_rate: float = TimeProConfig.recipe.learning_rate,
         weight_decay: float = TimeProConfig.recipe.weight_decay,
-        max_steps: int = TimeProConfig.recipe.max_steps,
+        max_steps: int | None = TimeProConfig.recipe.max_steps,
         use_static_covariates: bool = True,
         **host_arguments: Any,
     ) -> None:

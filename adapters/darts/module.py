@@ -18,6 +18,7 @@ from darts.utils.torch import MonteCarloDropout
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from koss_plugins._saved.koss import network_for
 from koss_plugins.adapters.darts.data_checks import Names
 from koss_plugins.adapters.darts.likelihoods import (
     for_any_scale,
@@ -30,13 +31,13 @@ from koss_plugins.networks import Forecast, NetworkConfig, Shapes, Window
 from koss_plugins.networks.migration import migrate_optimizer
 from koss_plugins.networks.monitor import FitMonitor
 from koss_plugins.networks.objective import objective, spectral_term
-from koss_plugins.networks.recipe import can_fuse
+from koss_plugins.networks.recipe import can_fuse, schedule
 
 
 def _allow_monte_carlo(module: nn.Module) -> None:
     for name, child in module.named_children():
-        if isinstance(child, nn.Dropout):
-            setattr(module, name, MonteCarloDropout(child.p))
+        if type(child) is nn.Dropout:
+            setattr(module, name, MonteCarloDropout(child.p).train(child.training))
         _allow_monte_carlo(child)
 
 
@@ -47,6 +48,7 @@ class DartsModule(PLForecastingModule):
     periods keep their meaning. Nothing is known about those steps, and no loss sees them.
     """
 
+    network: Any
     likelihood: Any
     optimizer_cls: Any
 
@@ -85,6 +87,11 @@ class DartsModule(PLForecastingModule):
     def set_extra_state(self, state: Names) -> None:
         self.names = state
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self.network = network_for(state_dict, f"{prefix}network.", self.network)
+        _allow_monte_carlo(self.network)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Darts restores the loss, but not the two copies of it that a later fit uses."""
         super().on_load_checkpoint(checkpoint)
@@ -92,17 +99,23 @@ class DartsModule(PLForecastingModule):
             self.train_criterion = copy.deepcopy(self.criterion)
             self.val_criterion = copy.deepcopy(self.criterion)
 
-    def _with_skipped_steps(self, x: Tensor) -> Tensor:
+    def with_skipped_steps(self, x: Tensor) -> Tensor:
         return pad(x, (self.output_chunk_shift, 0), value=torch.nan)
 
     def window_of(
         self, values: Tensor, past: Tensor | None, future: Tensor | None, static: Tensor | None
     ) -> Window:
         """From tensors in a window's layout. Covariates may have one row for all series."""
-        batch, series, length = values.shape
         if future is not None:
-            ahead = self._with_skipped_steps(future[..., length:])
-            future = torch.cat([future[..., :length], ahead], -1)
+            known, ahead = future.tensor_split([values.shape[-1]], -1)
+            future = torch.cat([known, self.with_skipped_steps(ahead)], -1)
+        return self.series_of(values, past, future, static)
+
+    def series_of(
+        self, values: Tensor, past: Tensor | None, future: Tensor | None, static: Tensor | None
+    ) -> Window:
+        """As `window_of`, from covariates that skip no step."""
+        batch, series = values.shape[:2]
         covariates = (
             x if x is None else x.expand(batch, series, *x.shape[2:])
             for x in (past, future, static)
@@ -120,7 +133,7 @@ class DartsModule(PLForecastingModule):
         return self.window_of(x.past_target.mT, past, future, x.static_covariates)
 
     def calibrate(self, batch: Any, available: int) -> None:
-        target = self._with_skipped_steps(batch.future_target.mT)
+        target = self.with_skipped_steps(batch.future_target.mT)
         self.network.calibrate(self.to_window(batch), target, ~target.isnan(), available)
 
     def prediction(self, forecast: Forecast) -> Tensor:
@@ -151,8 +164,7 @@ class DartsModule(PLForecastingModule):
         prediction = self.prediction(forecast).to(target.dtype)
         # No loss should hold a series to a forecast from a history that is wholly missing.
         known = ~target.isnan() & window.mask.any(-1)[:, None]
-        if len(metrics) and (rows := known.all(-1)).any():
-            self._update_metrics(PLModuleOutput(prediction[rows][None]), target[rows], metrics)
+        self._update_metrics_where(known, prediction, target, metrics)
 
         zoom = getattr(batch, "zoom", None)
         if zoom is not None and has_units(self.likelihood):
@@ -177,6 +189,17 @@ class DartsModule(PLForecastingModule):
     def on_train_end(self) -> None:
         if self.stops_on_divergence and self.trainer.datamodule.shuffle:
             self.monitor.check_end(has_units(self.likelihood))
+
+    def _update_metrics_where(
+        self, known: Tensor, prediction: Tensor, target: Tensor, metrics: Any
+    ) -> None:
+        if len(metrics) and (rows := known.all(-1)).any():
+            self._update_metrics(PLModuleOutput(prediction[rows][None]), target[rows], metrics)
+
+    def has_plain_loss(self) -> bool:
+        """Whether nothing knows a component or a step by its position."""
+        is_stock = type(self.criterion).__module__.startswith(("torch.", "darts."))
+        return is_stock and not is_joint(self.likelihood) and not len(self.train_metrics)
 
     def _loss_where(
         self, known: Tensor, prediction: Tensor, target: Tensor, weight: Any, criterion: Any
@@ -225,8 +248,7 @@ class DartsModule(PLForecastingModule):
         steps = self.trainer.estimated_stepping_batches
         if self.lr_scheduler_cls is not None or not 0 < steps < math.inf:
             return chosen
-        schedule = dataclasses.replace(self.recipe, max_steps=int(steps)).schedule(chosen)
-        return [chosen], {"scheduler": schedule, "interval": "step"}
+        return [chosen], {"scheduler": schedule(chosen, int(steps)), "interval": "step"}
 
     def configure_gradient_clipping(
         self,

@@ -79,13 +79,10 @@ class TrainingWindows(TorchTrainingDataset):
             indices = (torch.randint(2**62, (len(indices),)) + torch.tensor(indices)).tolist()
         found = []
         for index in indices:
-            component, window = divmod(index % (count * self.components), count)
+            window = index % count
             sample = self.windows[window]
-            if self.width == 1:
-                at = slice(component, component + 1)
-            elif self.width:
-                at = torch.randperm(self.components)[: self.width].numpy()
             if self.width:
+                at = torch.randperm(self.components)[: self.width].numpy()
                 sample = _with_components(sample, at)
             found.append((sample, self.zooms[window * len(self.zooms) // count, at]))
         return found

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import inspect
+import sys
 from typing import Any
 
 import pytorch_lightning as pl
@@ -36,11 +37,13 @@ def sort_arguments(
 
     config = config_class(**{name: arguments[name] for name in own})
     recipe = dataclasses.replace(config.recipe, **{name: arguments[name] for name in _RECIPE})
+    steps = recipe.steps_for(sys.maxsize)
     host: dict[str, Any] = _HOST_DEFAULTS | {
-        "val_check_steps": max(1, min(100, recipe.max_steps)),
+        "val_check_steps": max(1, min(100, steps)),
         "gradient_clip_val": recipe.gradient_clip,
     }
     host |= {name: value for name, value in arguments.items() if name in _HOST}
+    host["max_steps"] = steps
     _check_host_arguments(host)
     series = host.get("n_series") or 1
     host["windows_batch_size"] = recipe.windows_per_step(series)

@@ -17,11 +17,10 @@ from koss_plugins.adapters.neuralforecast.data_checks import (
     check_targets,
     check_values,
 )
-from koss_plugins.adapters.neuralforecast.outputs import has_units, output_shapes
+from koss_plugins.adapters.neuralforecast.outputs import output_shapes
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
-from koss_plugins.networks.monitor import FitMonitor
-from koss_plugins.networks.recipe import can_fuse
+from koss_plugins.networks.recipe import can_fuse, schedule
 
 
 class NeuralForecastAdapter(BatchTranslator):
@@ -30,30 +29,26 @@ class NeuralForecastAdapter(BatchTranslator):
     EXOGENOUS_CAT = True
     config_class: ClassVar[type[NetworkConfig]]
     lookback_argument, batch_argument = "input_size", "windows_batch_size"
+    host_defaults: ClassVar[dict[str, Any]] = {}
     optimizer: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """The host saves and loads only the classes in its table, and keeps its own there."""
         super().__init_subclass__(**kwargs)
+        if not hasattr(cls, "config_class"):
+            return
         for name in (cls.__name__.lower(), f"auto{cls.__name__.lower()}"):
             if issubclass(MODEL_FILENAME_DICT.get(name, cls), NeuralForecastAdapter):
                 MODEL_FILENAME_DICT[name] = cls
 
     def __init__(self, **arguments: Any) -> None:
+        arguments = self.host_defaults | arguments
         config, recipe, host = sort_arguments(type(self).__name__, self.config_class, arguments)
         super().__init__(**host)
         self.network_config, self.recipe = config, recipe
         features = self.hist_exog_size, self.futr_exog_size, self.stat_exog_size
         shapes = Shapes(self.input_size, self.h, *features, series=self.n_series)
         self.network = config.build(shapes._replace(**output_shapes(self.loss)))
-        self.monitor = FitMonitor()
-        drawn = config.series_in_step(self.n_series)
-        # A threshold of availability is a statement about all the series together.
-        if drawn < self.n_series and not (
-            self.min_insample_fraction or self.min_outsample_fraction
-        ):
-            self.batch_size, self.drop_last_loader = drawn, True
-            self.valid_batch_size = self.n_series  # a larger batch would be dropped as incomplete
         self._best: tuple[float, dict[str, Tensor]] | None = None
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,28 +77,17 @@ class NeuralForecastAdapter(BatchTranslator):
         steps_from_end = torch.arange(self.test_size, last - 1, -self.predict_step_size)
         check_histories(self.trainer.datamodule.dataset, self.input_size, steps_from_end)
 
-    def setup(self, stage: str) -> None:
-        """Calibrate on the training part, once. A later `fit` carries on from the weights."""
-        if stage == "fit":
-            self.train()
-            self.monitor = FitMonitor()
-            if not self.network.calibrated:
-                self.network.calibrate(*self._training_sample(self.trainer.datamodule.dataset))
-                if self.trainer.world_size > 1:  # DDP would align the tensors, but not the periods
-                    state = self.trainer.strategy.broadcast(self.network.state_dict())
-                    self.network.load_state_dict(state)
-
     def configure_optimizers(self) -> dict[str, Any]:
         """The recipe, but for the parts that the user asked the host for."""
         asked, own_schedule = self.optimizer, self.lr_scheduler is None and self.num_lr_decays <= 0
         fused = can_fuse(self.trainer.precision, self.device)
-        self.optimizer = asked or (lambda params, **_: self.recipe.optimizer(self, fused))
+        self.optimizer = asked or (lambda params, **kw: self.recipe.optimizer(self, fused, **kw))
         try:
             chosen = super().configure_optimizers()
         finally:
             self.optimizer = asked
         if own_schedule:
-            chosen["lr_scheduler"]["scheduler"] = self.recipe.schedule(chosen["optimizer"])
+            chosen["lr_scheduler"]["scheduler"] = schedule(chosen["optimizer"], self.max_steps)
         return chosen
 
     def on_validation_end(self) -> None:
@@ -117,6 +101,4 @@ class NeuralForecastAdapter(BatchTranslator):
     def on_train_end(self) -> None:
         if self._best is not None:
             self.load_state_dict(self._best[1])
-        else:
-            self.monitor.check_end(has_units(self.loss))
         self._best = None

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
+from koss_plugins.adapters.neuralforecast.origin_training import OriginTraining
+from koss_plugins.adapters.neuralforecast.window_training import WindowTraining
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
 from koss_plugins.layers.hyper_state_block import FusionKind
@@ -14,34 +15,37 @@ from koss_plugins.networks import KOSSConfig, TimeProConfig
 from koss_plugins.ops import Backend
 
 
-class KOSS(NeuralForecastAdapter):
-    """A state-space forecaster whose selection is a Kalman gain (Wang et al., arXiv 2512.16723).
+class KOSS(OriginTraining):
+    """A pretrained state-space forecaster whose selection is a Kalman gain.
+
+    The block that sets the gains is that of Wang et al., arXiv 2512.16723.
 
     Args:
         h: Steps to forecast.
-        input_size: Steps of history in a window.
+        input_size: The most steps of history that a forecast reads. None is 2,048.
+        periods: Up to two seasonal periods, in steps. None finds them in the data.
         hidden_size: Channels of a block.
         state_size: States per channel.
         n_layers: Number of blocks.
-        head_size: Width of the head's hidden layer.
-        patch_length: Time steps per token. None is `input_size // 21`, within 1 to 24.
-        dropout: Share of the head's inputs dropped in training.
+        head_size: Width of the decoder.
+        patch_length: Time steps per token of a model that was saved in formats 1 to 3.
+        dropout: Share of the block's state that the decoder goes without in training.
         spectral_loss: Share of the MAE that training takes on the spectrum of the errors.
-        omega_cutoff: Where the derivative's pass band ends, in radians per token.
-        derivative: "spectral", or the local "wavelet".
-        segment_length: Tokens for which the gain sees one state. 1 is the exact closed loop.
-        gain_hidden_size: Width of the gain networks.
-        gain_warmup_steps: Training steps for which the blocks' gain is held at 0.5.
+        omega_cutoff: Where the derivative's pass band ends, in radians per step.
+        derivative: "spectral", or the lighter "wavelet".
+        segment_length: Steps for which the block's gain sees one state. 1 is the exact closed loop.
+        gain_hidden_size: Width of the blocks' gain networks.
+        gain_warmup_steps: Training steps for which a gain that isn't pretrained is held at 0.5.
         gain_l2: Weight of the penalty on the gain networks.
-        gain_bounds: Least and greatest gain of the observation filter, each a number or the name
+        gain_bounds: Least and greatest gain that an observation gets, each a number or the name
             of a column.
         dt_column: The column that holds the time since the previous row, if that varies.
         backend: "auto", "reference", "numba" or "triton".
         loss: Any NeuralForecast loss. None is MAE.
         learning_rate: Peak rate of AdamW.
         weight_decay: AdamW's decay, on linear layers only.
-        max_steps: Training steps.
-        windows_batch_size: Windows per training step.
+        max_steps: Training steps. None suits them to the data, and 0 forecasts without training.
+        windows_batch_size: Forecast origins per training step.
         **host_arguments: What every NeuralForecast model takes, such as `futr_exog_list`,
             `scaler_type` and the arguments of Lightning's `Trainer`.
     """
@@ -51,8 +55,9 @@ class KOSS(NeuralForecastAdapter):
     def __init__(
         self,
         h: int,
-        input_size: int,
+        input_size: int | None = None,
         *,
+        periods: Sequence[int] | None = KOSSConfig.periods,
         hidden_size: int = KOSSConfig.hidden_size,
         state_size: int = KOSSConfig.state_size,
         n_layers: int = KOSSConfig.n_layers,
@@ -72,21 +77,24 @@ class KOSS(NeuralForecastAdapter):
         loss: nn.Module | None = None,
         learning_rate: float = KOSSConfig.recipe.learning_rate,
         weight_decay: float = KOSSConfig.recipe.weight_decay,
-        max_steps: int = KOSSConfig.recipe.max_steps,
+        max_steps: int | None = KOSSConfig.recipe.max_steps,
         windows_batch_size: int | None = KOSSConfig.recipe.windows_batch_size,
         **host_arguments: Any,
     ) -> None:
         super().__init__(**named_arguments(locals()), **host_arguments)
 
 
-class TimePro(NeuralForecastAdapter):
+class TimePro(WindowTraining):
     """A multivariate forecaster with one state over variables and one over lags.
 
     It is a variant of the model of Ma et al. (arXiv 2505.20774); docs/models.md says how they
     differ. Arguments that are not listed here mean what they do for `KOSS`.
 
     Args:
+        input_size: Steps of history in a window.
         n_series: Number of series in the data.
+        head_size: Width of the head's hidden layer.
+        dropout: Share of the head's inputs dropped in training.
         patch_length: Time steps per token. None is a quarter of `input_size`.
         state_size: Size of each of the two states, per series.
         lags: Delays in raw time steps: the longest, a list, or "auto" to take 16 from the
@@ -134,7 +142,7 @@ class TimePro(NeuralForecastAdapter):
         loss: nn.Module | None = None,
         learning_rate: float = TimeProConfig.recipe.learning_rate,
         weight_decay: float = TimeProConfig.recipe.weight_decay,
-        max_steps: int = TimeProConfig.recipe.max_steps,
+        max_steps: int | None = TimeProConfig.recipe.max_steps,
         windows_batch_size: int | None = TimeProConfig.recipe.windows_batch_size,
         **host_arguments: Any,
     ) -> None:

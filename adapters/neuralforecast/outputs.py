@@ -1,14 +1,25 @@
 """Handing a `Forecast` to each kind of NeuralForecast loss."""
 
+from functools import partial
 from typing import Any
 
 import torch
-from neuralforecast.losses.pytorch import MAE, NBMM, DistributionLoss, HuberIQLoss, IQLoss
+from neuralforecast.losses.pytorch import (
+    MAE,
+    MSE,
+    NBMM,
+    PMM,
+    RMSE,
+    DistributionLoss,
+    HuberIQLoss,
+    IQLoss,
+)
 from torch import Tensor
 from torch.nn.functional import softplus
 
 from koss_plugins._shapes import Float
 from koss_plugins.networks import Forecast
+from koss_plugins.training import Criterion, Scored
 
 
 def is_implicit(loss: Any) -> bool:
@@ -59,12 +70,18 @@ def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon ser
     return (location[..., None] + unit[..., None] * extras).flatten(2)
 
 
-def distribution_frame(location: Tensor, unit: Tensor, loss: Any) -> tuple[Tensor, Tensor]:
+def distribution_frame(
+    location: Tensor, unit: Tensor, loss: Any, is_mean: bool
+) -> tuple[Tensor, Tensor]:
     """The `loc` and `scale` under which `loss.scale_decouple` centres on `location`.
 
-    The host's count distributions each read these two in a way of their own.
+    The host's count distributions each read these two in a way of their own. Unless the location
+    `is_mean`, it has been trained to suit the softplus of a Poisson rate.
     """
     family = "NBMM" if isinstance(loss, NBMM) else getattr(loss, "distribution", None)
+    if is_mean and (family == "Poisson" or isinstance(loss, PMM)):
+        rate = location.clamp(min=1e-3)
+        return rate + torch.log(1 - torch.exp(-rate)), unit
     if family not in ("NegativeBinomial", "NBMM", "Tweedie"):
         return location, unit
     mean = unit * (softplus(location / unit, beta=4) + 1e-3)
@@ -72,3 +89,25 @@ def distribution_frame(location: Tensor, unit: Tensor, loss: Any) -> tuple[Tenso
     if family == "NegativeBinomial":
         return torch.zeros_like(mean), mean / at_zero
     return mean / (at_zero if family == "NBMM" else 2), unit
+
+
+def needs_whole_horizon(loss: Any) -> bool:
+    """Whether a loss may know a step by its position."""
+    is_stock = type(loss).__module__ == MAE.__module__
+    return not is_stock or getattr(loss, "horizon_weight", None) is not None
+
+
+def _score(loss: Any, found: Scored) -> Tensor:
+    forecast, y, mask = found.forecast, found.target.mT, found.weight.mT
+    output = loss.domain_map(to_output(forecast, loss))
+    if not loss.is_distribution_output:
+        return loss(y=y, y_hat=output, y_insample=found.history.mT, mask=mask)
+    loc, scale = distribution_frame(forecast.location.mT, forecast.unit.mT, loss, is_mean=True)
+    return loss(y=y, distr_args=loss.scale_decouple(output=output, loc=loc, scale=scale), mask=mask)
+
+
+def criterion(loss: Any) -> Criterion:
+    quantile = 0.5 if is_implicit(loss) else getattr(loss, "q", 0.5)
+    wants_mean = loss.is_distribution_output or isinstance(loss, MSE | RMSE)
+    aim = None if wants_mean else float(quantile)
+    return Criterion(partial(_score, loss), has_units(loss), aim, isinstance(loss, MAE))

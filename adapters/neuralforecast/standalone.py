@@ -138,7 +138,7 @@ class HostFitted(Fitted):
         if name not in ours and (name is not None or len(ours) != 1):
             raise ValueError(f"name must be one of our models in the forecaster: {list(ours)}")
         self.forecaster, self.model = forecaster, ours[name or next(iter(ours))]
-        self.train_losses = self.model.monitor.losses
+        self.train_losses = [loss for _, loss in self.model.train_trajectories]
         self.lookback_argument = self.model.lookback_argument
 
     def _outputs(self) -> list[str]:

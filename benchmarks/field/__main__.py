@@ -8,7 +8,7 @@ Ratios are to Chronos-2 if it is among the models, or else to the first of them.
 from benchmarks.field.contestants import CONTESTANTS
 from benchmarks.field.report import report
 from benchmarks.field.running import run
-from benchmarks.field.tasks import read_tasks
+from benchmarks.field.tasks import field_folder, read_tasks
 from benchmarks.models import parse_model
 from benchmarks.results import options_parser
 
@@ -19,8 +19,7 @@ def main() -> None:
     parser.add_argument("--tasks", nargs="+", help="names from tasks.csv, `development` or `test`")
     parser.add_argument("--damage", default="clean", choices=["clean", "spikes"])
     options = parser.parse_args()
-    if (options.data / "field").is_dir():
-        options.data /= "field"
+    options.data = field_folder(options.data)
     if not (options.data / "tasks.csv").exists():
         parser.error(f"{options.data} has no tasks.csv; set --data")
     tasks = read_tasks(options.data)

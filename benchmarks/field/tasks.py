@@ -33,6 +33,11 @@ class Case(NamedTuple):
     ahead: pd.DataFrame
 
 
+def field_folder(data: Path) -> Path:
+    """The suite's files lie in the folder of all data, or in its `field`."""
+    return data / "field" if (data / "field").is_dir() else data
+
+
 def read_tasks(folder: Path) -> dict[str, Task]:
     rows = pd.read_csv(folder / "tasks.csv", keep_default_na=False).to_dict("records")
     return {row["name"]: Task(**row | {"future": tuple(row["future"].split())}) for row in rows}

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from koss_plugins._extras import require
 from koss_plugins.adapters.standalone import Inputs, Layout, Standalone, open_fitted
-from koss_plugins.deploy.gain_table import use_gain_table
 
 LAYOUT_KEY = "layout.json"
 
@@ -72,8 +71,17 @@ def _write_onnx(module: _Exported, path: Path, layout: str) -> None:
     if any(node.target is median for node in program.graph.nodes):
         program = program.run_decompositions({median: _median_by_sorting})
     exported: Any = torch.onnx.export(
-        program, input_names=module.names, output_names=["forecast"], verbose=False
+        program,
+        input_names=module.names,
+        output_names=["forecast"],
+        verbose=False,
+        optimize=False,
     )
+    # The full optimizer takes longer than the export, and runtimes do the rest as they load.
+    from onnxscript import optimizer
+
+    optimizer.fold_constants(exported.model)
+    optimizer.remove_unused_nodes(exported.model)
     exported.model.metadata_props[LAYOUT_KEY] = layout
     exported.save(path)
 
@@ -91,7 +99,6 @@ def export(
     *,
     name: str | None = None,
     series: list[Any] | None = None,
-    gain_table: bool = False,
 ) -> Layout:
     """Write the model, with its scaling, mask and covariates. docs/deploy.md gives the inputs.
 
@@ -101,7 +108,6 @@ def export(
             TorchScript.
         name: Which of a `NeuralForecast`'s models, if it has more than one of ours.
         series: With `local_scaler_type`, the series whose scalers to include. None is all.
-        gain_table: Whether a table stands in for the gain network of KOSS's filter.
 
     Returns:
         What lies along each axis. The file holds it too, as "layout.json".
@@ -111,8 +117,6 @@ def export(
         raise ValueError(f"path must end in one of {list(_WRITERS)}, got {path.name!r}")
     standalone = open_fitted(model, name).standalone(series)
     standalone.check_outputs()
-    if gain_table:
-        use_gain_table(standalone.network)
     with torch.no_grad():
         layout = json.dumps(dataclasses.asdict(standalone.layout))
         _WRITERS[path.suffix](_Exported(standalone).eval(), path, layout)

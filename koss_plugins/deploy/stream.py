@@ -1,5 +1,6 @@
 """A fitted KOSS, one observation at a time."""
 
+import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
@@ -11,9 +12,7 @@ import pandas as pd
 import torch
 
 from koss_plugins.adapters.limits import LARGEST_VALUE, SIZE_RULE
-from koss_plugins.adapters.standalone import Inputs, open_fitted
-from koss_plugins.deploy.causal import STEPS, Weights, filter_series, step
-from koss_plugins.deploy.gain_table import use_gain_table
+from koss_plugins.adapters.standalone import History, Inputs, first_step_read, open_fitted
 from koss_plugins.networks import KOSSNetwork
 
 LONGEST_INTERVAL = 10**6  # steps
@@ -26,7 +25,7 @@ class Estimate(NamedTuple):
     gain: float
     """How far the observation was believed, from 0 to 1."""
     innovation: float
-    """The observation less what was expected, in its own units."""
+    """The observation less what was expected, in its own units. NaN if it is missing."""
 
 
 class Stream:
@@ -37,7 +36,6 @@ class Stream:
         name: Which of a `NeuralForecast`'s models, if it has more than one of ours.
         series: The series' id, if the forecaster has a `local_scaler_type`.
         static: The series' static covariates by name, if the model has any.
-        gain_table: Whether a table stands in for the filter's gain network.
     """
 
     def __init__(
@@ -47,28 +45,24 @@ class Stream:
         name: str | None = None,
         series: Any = None,
         static: Mapping[str, Any] = _NO_COVARIATES,
-        gain_table: bool = False,
     ) -> None:
         self._model = open_fitted(model, name).standalone(None if series is None else [series])
         network, self.layout = self._model.network, self._model.layout
+        self._model.check_is_current()
         if not isinstance(network, KOSSNetwork):
             raise ValueError("only KOSS has a filter to stream; export TimePro instead")
         if len(self.layout.series_names or ()) > 1:
             raise ValueError("each series has a scaler of its own, so pass series=")
-        if gain_table:
-            use_gain_table(network)
-        self._filter, self._typical_dt = network.filter, float(network.typical_dt)
+        self._typical_dt = float(network.typical_dt)
         self._dt_column, self._bounds = network.config.dt_column, network.config.gain_bounds
         self._fixed_bounds = not any(isinstance(bound, str) for bound in self._bounds)
         self._columns = [*self.layout.past, *self.layout.future]
         self._static = self._numbers(static, self.layout.static)
-        self._weights = Weights.of(self._filter, self.layout.input_size)
-        self._state = self._weights.initial_state()
         self._rows = np.full((self.layout.input_size, 1 + len(self._columns)), np.nan)
         self._count = 0
-        step(
-            self._state.copy(), *self._weights, 0.0, 1.0, 0.0, 1.0
-        )  # compile now, not in real time
+        weights = (x.double().numpy().tobytes() for x in network.state_dict().values())
+        self._model_id = hashlib.sha256(b"".join(weights)).hexdigest()
+        self._estimate(self._rows[:1].T)  # compile now, not in real time
 
     def _numbers(self, given: Mapping[str, Any], names: Sequence[str]) -> list[float]:
         if given.keys() != set(names):
@@ -83,10 +77,11 @@ class Stream:
             raise ValueError(f"{name} is {number:g}; {SIZE_RULE}, or None where missing")
         return number
 
-    def _controls(
-        self, dt: float | None, covariates: Mapping[str, Any]
-    ) -> tuple[int, float, float, float, list[float]]:
-        """The rows that an update fills, their time step, the gain's bounds, and the covariates."""
+    def _row(
+        self, value: float | None, dt: float | None, covariates: Mapping[str, Any]
+    ) -> tuple[int, list[float]]:
+        """How many rows on an update lies, and that row."""
+        x = self._number("the value", value)
         if self._dt_column is not None:
             dt = covariates.get(self._dt_column, self._typical_dt) if dt is None else dt
             covariates = {**covariates, self._dt_column: dt}
@@ -94,15 +89,38 @@ class Stream:
         steps = 1.0 if dt is None else dt / self._typical_dt
         if not 0 <= steps <= LONGEST_INTERVAL:
             raise ValueError(f"dt must be from 0 to {LONGEST_INTERVAL:,} usual steps, got {dt}")
-        lower, upper = self._bounds
         if not self._fixed_bounds:
             found = (row[self._columns.index(b)] if isinstance(b, str) else b for b in self._bounds)
             lower, upper = (side if math.isnan(x) else x for side, x in enumerate(found))
             if not 0 <= lower <= upper <= 1:
                 raise ValueError(f"gain bounds must keep 0 <= lower <= upper <= 1: {lower, upper}")
         # A model of regular data counts its periods in rows, so skipped rows are missing ones.
-        rows = 1 if dt is None or self._dt_column else max(1, round(steps))
-        return rows, steps / rows, float(lower), float(upper), row
+        return 1 if dt is None or self._dt_column else max(1, round(steps)), [x, *row]
+
+    def _inputs(self, columns: np.ndarray, ahead: np.ndarray | None = None) -> Inputs:
+        """Of one series, from the value and the covariates as (columns, time)."""
+        past, known = np.split(columns[1:], [len(self.layout.past)])
+        parts = (
+            columns[0],
+            past,
+            known if ahead is None else np.hstack([known, ahead]),
+            self._static,
+        )
+        tensors: Any = (
+            torch.tensor(x, dtype=self._model.dtype)[None] if len(x) else None for x in parts
+        )
+        return Inputs(*tensors)
+
+    def _history(self, columns: np.ndarray) -> History:
+        return History(self._model, [None], pd.RangeIndex(columns.shape[1]), self._inputs(columns))
+
+    def _latest(self) -> np.ndarray:
+        return np.roll(self._rows, -self._count, axis=0).T
+
+    @torch.no_grad()
+    def _estimate(self, columns: np.ndarray) -> Estimate:
+        inputs, _ = self._history(columns).windows(torch.tensor([columns.shape[1]]))
+        return Estimate(*self._model.estimates(inputs, 1).flatten().tolist())
 
     def update(
         self,
@@ -118,18 +136,13 @@ class Stream:
                 one in steps. None is the usual step.
             covariates: This step's value of each past and future covariate, by name.
         """
-        x = self._number("the value", value)
-        rows, elapsed, lower, upper, row = self._controls(dt, covariates)
-        state, (rates, seasons, gains), ring = self._state, self._weights, self._rows
-        for _ in range(rows - 1):
-            step(state, rates, seasons, gains, math.nan, elapsed, lower, upper)
-            ring[self._count % len(ring)] = np.nan
-            self._count += 1
-        if row:
-            ring[self._count % len(ring), 1:] = row
-        ring[self._count % len(ring), 0] = x
-        self._count += 1
-        return Estimate(*step(state, rates, seasons, gains, x, elapsed, lower, upper))
+        rows, row = self._row(value, dt, covariates)
+        size = len(self._rows)
+        self._rows[(self._count + np.arange(min(rows, size))) % size] = np.nan
+        self._count += rows
+        self._rows[(self._count - 1) % size] = row
+        read = self._count - first_step_read(self._count - 1, size)
+        return self._estimate(self._latest()[:, -read:])
 
     @torch.no_grad()
     def filter(
@@ -139,28 +152,24 @@ class Stream:
         covariates: Mapping[str, Iterable[Any]] = _NO_COVARIATES,
     ) -> pd.DataFrame:
         """What a new stream would return for each of `values`, all at once."""
-        x = [self._number("a value", value) for value in values]
+        x = list(values)
         columns = {name: list(column) for name, column in covariates.items()}
         intervals = [None] * len(x) if dt is None else list(dt)
         if not x or any(len(column) != len(x) for column in (intervals, *columns.values())):
             raise ValueError("values can't be empty, and dt and each covariate must be as long")
-        controls = [
-            self._controls(interval, {name: column[t] for name, column in columns.items()})[:4]
-            for t, interval in enumerate(intervals)
-        ]
-        counts, *per_row = torch.tensor(controls, dtype=torch.float64).T
-        own = counts.long().cumsum(0) - 1
-        expanded = torch.full((int(own[-1]) + 1,), torch.nan, dtype=torch.float64)
-        expanded[own] = torch.tensor(x, dtype=torch.float64)
-        repeated = (column.repeat_interleave(counts.long()) for column in per_row)
-        found = filter_series(self._filter, self.layout.input_size, expanded, *repeated)
-        return pd.DataFrame(
-            {
-                name: column[own].numpy()
-                for name, column in zip(Estimate._fields, found, strict=True)
-            },
-            index=values.index if isinstance(values, pd.Series) else None,
+        counts, rows = zip(
+            *(
+                self._row(x[t], intervals[t], {name: column[t] for name, column in columns.items()})
+                for t in range(len(x))
+            ),
+            strict=True,
         )
+        own = np.cumsum(counts) - 1
+        expanded = np.full((own[-1] + 1, self._rows.shape[1]), np.nan)
+        expanded[own] = rows
+        found = self._history(expanded.T).estimates()[:, 0, own].T.numpy()
+        index = values.index if isinstance(values, pd.Series) else None
+        return pd.DataFrame(found, index, list(Estimate._fields), dtype=float)
 
     @torch.no_grad()
     def forecast(self, future: Mapping[str, Sequence[Any]] = _NO_COVARIATES) -> pd.DataFrame:
@@ -170,7 +179,7 @@ class Stream:
         """
         layout = self.layout
         self._model.check_outputs()
-        rows = np.roll(self._rows, -self._count, axis=0).T
+        rows = self._latest()
         if np.isnan(rows[0]).all():
             raise ValueError(f"the last {layout.input_size} steps hold no observation")
         if {name: len(x) for name, x in future.items()} != dict.fromkeys(
@@ -178,16 +187,8 @@ class Stream:
         ):
             raise ValueError(f"future must hold {layout.horizon} values of each of {layout.future}")
         ahead = [[self._number(name, x) for x in future[name]] for name in layout.future]
-        past, known = np.split(rows[1:], [len(layout.past)])
-        parts = (
-            rows[0],
-            past,
-            np.hstack([known, np.reshape(ahead, (-1, layout.horizon))]),
-            self._static,
-        )
-        tensors: Any = (
-            torch.tensor(x, dtype=self._model.dtype)[None, None] if len(x) else None for x in parts
-        )
+        inputs = self._inputs(rows, np.reshape(ahead, (-1, layout.horizon)))
+        tensors: Any = (x if x is None else x[None] for x in inputs)
         steps = pd.RangeIndex(1, layout.horizon + 1, name="step") + layout.shift
         return pd.DataFrame(self._model(Inputs(*tensors))[0, 0].numpy(), steps, layout.outputs)
 
@@ -195,20 +196,12 @@ class Stream:
         """Write the state, without the model. A crash while writing leaves the older file."""
         partial = Path(f"{path}.partial")
         with partial.open("wb") as file:
-            np.savez(file, state=self._state, rows=self._rows, **self._weights._asdict())
+            np.savez(file, rows=self._rows, count=self._count, model=self._model_id)
         partial.replace(path)
 
     def restore(self, path: str | PathLike[str]) -> None:
         """Carry on from a state that a stream of the same model saved."""
         with np.load(path) as saved:
-            own = self._weights._asdict().items()
-            same = all(
-                name in saved
-                and saved[name].shape == x.shape
-                and np.allclose(saved[name], x, atol=1e-6)
-                for name, x in own
-            )
-            if not same or saved["rows"].shape != self._rows.shape:
+            if saved.get("model") != self._model_id or saved["rows"].shape != self._rows.shape:
                 raise ValueError(f"{path} is not the state of a stream of this model")
-            self._state, self._rows = saved["state"], saved["rows"]
-        self._count = int(self._state[STEPS])
+            self._rows, self._count = saved["rows"], int(saved["count"])

@@ -67,6 +67,7 @@ def describe(
     names = [each for history in histories for each in history.names]
     chosen = set(names if series is None else _known(series, names))
     histories = [history for history in histories if chosen.intersection(history.names)]
+    histories[0].model.check_is_current()
     is_koss = isinstance(histories[0].model.network, KOSSNetwork)
     tables = (koss if is_koss else timepro).tables(histories, chosen)
     held_out = fitted.held_out if held_out is None else held_out

@@ -1,6 +1,5 @@
 """Measuring the known signs of a bad fit. docs/insight.md shows each piece of advice at work."""
 
-import copy
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -16,10 +15,10 @@ from koss_plugins.insight.timepro import weights_at
 from koss_plugins.insight.watching import batches, spaced
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.periods import autocorrelation, find_periods
-from koss_plugins.networks import Network, TimeProNetwork
+from koss_plugins.networks import TimeProNetwork
 from koss_plugins.networks.validation import check_integer
 
-_MOST_FORECASTS = 4096
+_MOST_FORECASTS, _MOST_STEPS = 4096, 2**19
 _MOST_HISTORIES = 256
 _LONGEST_PERIOD = 4096
 
@@ -28,39 +27,34 @@ class _Forecasts(NamedTuple):
     """In units of each series' standard deviation. `actual` is NaN where it is unknown."""
 
     forecast: Float[Tensor, "windows horizon"]
-    linear: Float[Tensor, "windows horizon"]
+    start: Float[Tensor, "windows horizon"]
     actual: Float[Tensor, "windows horizon"]
 
     def error(self, forecast: Tensor) -> float:
         return float((forecast - self.actual).abs().nanmean())
 
     @property
-    def against_linear(self) -> float:
-        return self.error(self.forecast) / max(self.error(self.linear), 1e-9)
-
-
-def _shortcut_alone(network: Network) -> Network:
-    network = copy.deepcopy(network)
-    for name, weight in network.head.named_parameters():
-        if name.startswith(("output.", "stretch.", "echo.", "decoder.")):
-            weight.zero_()
-    return network
+    def against_start(self) -> float:
+        return self.error(self.forecast) / max(self.error(self.start), 1e-9)
 
 
 def _forecasts(histories: list[History], cutoffs: Callable[[int], tuple[int, int]]) -> _Forecasts:
     """`cutoffs` gives the first and last cutoff of a history with so many steps."""
-    layout, linear = histories[0].model.layout, _shortcut_alone(histories[0].model.network)
-    most = max(2, _MOST_FORECASTS // (len(histories) * len(histories[0].names)))
+    layout, start = histories[0].model.layout, histories[0].model.network.untrained()
+    longest = min(layout.input_size, max(len(history.times) for history in histories))
+    most = min(_MOST_FORECASTS, _MOST_STEPS // longest)
+    most = max(2, most // (len(histories) * len(histories[0].names)))
     parts = [torch.empty(3, 0, layout.horizon)]
     for history in histories:
         model, y = history.model, history.inputs.y
         frame = standardise(y, ~y.isnan())
         first, last = cutoffs(len(history.times))
-        ends = spaced(max(first, layout.input_size), last - layout.horizon - layout.shift, most)
+        shortest = min(layout.input_size, len(history.times) // 2)
+        ends = spaced(max(first, shortest), last - layout.horizon - layout.shift, most)
         for part in batches(history, ends) if len(ends) else ():
             inputs, actual = history.windows(part)
             window = model.window(inputs)
-            both = [net(window).location[..., layout.shift :] for net in (model.network, linear)]
+            both = [net(window).location[..., layout.shift :] for net in (model.network, start)]
             scaled = (torch.stack([*map(model.unscale, both), actual]) - frame.shift) / frame.scale
             parts.append(scaled[:, window.mask.any(-1) & ~frame.is_flat[:, 0]].float())
     return _Forecasts(*torch.cat(parts, dim=1))
@@ -147,8 +141,8 @@ def diagnose(histories: list[History], fitted: Fitted, held_out: int) -> pd.Data
         "changed. Fit on recent data, with refit=True or retrain=True in a backtest."
     )
     flat, period = _unused_period(histories, judged, held_out)
-    overfit = unseen.against_linear - 1 if len(unseen.actual) * len(trained_on.actual) else math.nan
-    if trained_on.against_linear >= unseen.against_linear:
+    overfit = unseen.against_start - 1 if len(unseen.actual) * len(trained_on.actual) else math.nan
+    if trained_on.against_start >= unseen.against_start:
         overfit = min(overfit, 0)
     rows = [
         ("phase shift", shifted, 0.15, timing),

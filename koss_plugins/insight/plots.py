@@ -70,12 +70,8 @@ def _spectrum(table: pd.DataFrame) -> "Figure":
     band = power.twinx()
     power.loglog(table["period"], table["power"].clip(lower=1e-8), color="0.3")
     power.set(xlabel="period, in time steps", ylabel="share of the data's power")
-    direct = table["frequency"] <= np.pi
-    band.fill_between(table["period"], table["pass_band"], where=direct, alpha=0.25, label="passed")
-    aliased = {"where": ~direct, "color": "C1", "alpha": 0.12, "lw": 0}
-    band.fill_between(table["period"], table["pass_band"], **aliased, label="passed as an alias")
-    band.set(ylim=(0, 1.05), ylabel="the derivative's pass band")
-    figure.legend(loc="outside upper right", ncols=2)
+    band.fill_between(table["period"], table["pass_band"], alpha=0.25)
+    band.set(ylim=(0, 1.05), ylabel="the derivative's pass band, shaded")
     return figure
 
 

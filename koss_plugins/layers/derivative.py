@@ -1,41 +1,41 @@
-"""The spectral differentiation unit (SDU), and its wavelet alternative."""
+"""The spectral differentiation unit (SDU) in one-sided form, and its wavelet alternative."""
 
+import math
 from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Float
-from koss_plugins.ops import spectral_derivative, wavelet_derivative
+from koss_plugins.layers.time_axis import lagged
+from koss_plugins.ops import Backend, linear_scan
 
 DerivativeKind: TypeAlias = Literal["spectral", "wavelet"]
 
-_LONGEST_MATRIX = 768  # on a CPU the FFT catches up at about 1,000 steps
+_POLES = 2
 
 
 class Derivative(nn.Module):
-    """The change per step of each channel. On a short sequence it is one matrix product."""
+    """The smoothed change per step of each channel, from that step and earlier ones alone.
 
-    matrix: Tensor | None
+    The method's pass band, `exp(-(w / cutoff)^2 / 2)`, belongs to a kernel of variance
+    `1 / cutoff^2` that reads later values too. Two first-order smoothers in a row have that same
+    variance, and so the same response to second order in `w`.
+    """
 
-    def __init__(self, length: int, kind: DerivativeKind, cutoff: float) -> None:
+    def __init__(self, kind: DerivativeKind, cutoff: float, backend: Backend) -> None:
         super().__init__()
-        self.kind, self.cutoff = kind, cutoff
-        self.length = length
-        matrix = self.as_matrix(length) if length <= _LONGEST_MATRIX else None
-        self.register_buffer("matrix", matrix, persistent=False)
-
-    def as_matrix(self, length: int) -> Float[Tensor, "length length"]:
-        return self._differentiate(torch.eye(length)).contiguous()
-
-    def _differentiate(self, x: Tensor) -> Tensor:
-        if self.kind == "wavelet":
-            return wavelet_derivative(x, dim=-2)
-        return spectral_derivative(x, self.cutoff, dim=-2)
+        self.kind, self.backend = kind, backend
+        variance = 1 / (_POLES * cutoff**2)  # of one smoother: pole / (1 - pole)^2
+        self.pole = 1 - 2 / (1 + math.sqrt(1 + 4 * variance))
 
     def forward(
         self, x: Float[Tensor, "batch time channels"]
     ) -> Float[Tensor, "batch time channels"]:
-        if self.matrix is None:
-            return self._differentiate(x)
-        return torch.bmm(self.matrix.expand(x.shape[0], -1, -1), x)
+        change = x - lagged(x, 1)
+        if self.kind == "wavelet":
+            return (change + lagged(change, 1)) / 2
+        change, pole = change * (1 - self.pole) ** _POLES, torch.full_like(x, self.pole)
+        for _ in range(_POLES):
+            change = linear_scan(pole, change, backend=self.backend)
+        return change

@@ -1,15 +1,17 @@
 """Forecasting in continuous time, for rows that come at irregular intervals."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float
 
-_POINTS = 12
+POINTS = 12
 # Each fit's degree, and the weight of a row against that of the next newer one.
 _FITS = ((0, 0.02), (1, 0.02), (1, 0.2), (1, 0.6), (2, 0.03), (2, 0.2), (2, 0.5))
 _WIDTH = 32
-_SHARPNESS = 3.0
+_SHARPNESS, _PREFERENCE = 3.0, 8.0
 
 
 class Extrapolation(nn.Module):
@@ -38,7 +40,7 @@ class Extrapolation(nn.Module):
 
     def _fits(self, x: Tensor, mask: Tensor, dt: Tensor, ahead: Tensor) -> tuple[Tensor, Tensor]:
         """Each fit's values over the horizon, and its misses: (rows, fits, time)."""
-        x, mask, dt = (column[:, None, -_POINTS:] for column in (x, mask, dt))
+        x, mask, dt = (column[:, None, -POINTS:] for column in (x, mask, dt))
         points, seen = x.shape[-1], mask.to(x.dtype)
         newer = seen.sum(-1, keepdim=True) - seen.cumsum(-1)
         weight = seen * (newer * nn.functional.logsigmoid(10 * self.memory)).exp()
@@ -60,12 +62,14 @@ class Extrapolation(nn.Module):
         fit = level + (self.degree > 0) * slope + (self.degree > 1) * bend
         return fit[..., points:], seen * (x - fit[..., :points])
 
-    def calibrate(self, by_rows: Tensor, target: Tensor, *history: Tensor) -> None:
-        """Start near the best candidate. `target` is NaN where it is unknown."""
-        candidates = torch.cat([by_rows[:, None], self._fits(*history)[0]], dim=1)
-        errors = (candidates - target[:, None]).abs().clamp(max=3).nanmean((0, 2))
-        self.preference.copy_(-_SHARPNESS * (errors.nan_to_num(1) + 1e-6).log())
+    def calibrate(self, log_error: Callable[[], float]) -> None:
+        """Start near the best candidate. `log_error` scores the forecasts as they then are."""
         self.share.fill_(1)
+        errors = []
+        for alone in torch.eye(len(self.preference)):
+            self.preference.copy_(100 * alone)
+            errors.append(log_error())
+        self.preference.copy_(-_PREFERENCE * torch.tensor(errors).clamp(max=10))
 
     def forward(
         self,

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.decoder import StepDecoder
+from koss_plugins.layers.head_decoder import StepDecoder
 from koss_plugins.layers.lags import LagEcho, echoes
 from koss_plugins.layers.normalisation import Standardised
 from koss_plugins.layers.shortcut import LinearShortcut

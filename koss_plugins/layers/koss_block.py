@@ -7,23 +7,25 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from koss_plugins._shapes import Float
-from koss_plugins.layers.derivative import Derivative
 from koss_plugins.ops import Backend, GainNetwork, StateSpace, kalman_scan
 
 # Keeps the decay within [0, 1] and the steady-state gain under 10.
 _LARGEST_C = 0.9
-_INITIAL_STEPS = (0.02, 0.5)
 
 
 class KOSSBlock(nn.Module):
+    holds_gain = False
+    """Whether the gain is held at 0.5, as an untrained one is for the first steps of a fit."""
+
     def __init__(
         self,
         size: int,
         state_size: int,
         gain_hidden_size: int,
         segment_length: int,
-        derivative: Derivative,
+        derivative: nn.Module,
         backend: Backend,
+        initial_steps: tuple[float, float] = (0.005, 0.3),
     ) -> None:
         super().__init__()
         self.segment_length, self.backend = segment_length, backend
@@ -32,7 +34,7 @@ class KOSSBlock(nn.Module):
         self.gate = nn.Linear(size, size)
         self.projection = nn.Linear(size, size)
 
-        log_step = torch.empty(size, 1).uniform_(*map(math.log, _INITIAL_STEPS))
+        log_step = torch.empty(size, 1).uniform_(*map(math.log, initial_steps))
         self.log_rate = nn.Parameter(log_step + torch.arange(1.0, state_size + 1).log())
         self.raw_C = nn.Parameter(0.3 * torch.randn(size, state_size))
         # With K = 0.5 each state settles near half of a constant input.
@@ -55,14 +57,13 @@ class KOSSBlock(nn.Module):
             A, _LARGEST_C * self.raw_C.tanh(), self.predictor, self.readout, self.skip
         )
 
-    def network(self, learned: Float[Tensor, ""]) -> GainNetwork:
-        """`learned` is 0 during the warm-up, which holds the gain at 0.5, and 1 after it."""
+    def network(self) -> GainNetwork:
+        learned = float(not self.holds_gain)
         return GainNetwork(self.w1, self.b1, self.w2 * learned, self.b2 * learned)
 
     def forward(
         self,
         tokens: Float[Tensor, "batch time size"],
-        learned: Float[Tensor, ""],
         dt: Float[Tensor, "batch time"] | None = None,
     ) -> Float[Tensor, "batch time size"]:
         x = silu(self.signal(tokens))
@@ -70,7 +71,7 @@ class KOSSBlock(nn.Module):
             x,
             self.derivative(x),
             self.system(),
-            self.network(learned),
+            self.network(),
             dt=dt,
             segment_length=self.segment_length,
             backend=self.backend,

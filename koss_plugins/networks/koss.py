@@ -1,27 +1,24 @@
-"""KOSS: an observation filter, then state-space blocks with a Kalman gain, then a head."""
+"""KOSS: a bank of filters whose gains a Kalman state-space block sets, and a decoder."""
 
+import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, cast, get_args
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from koss_plugins.layers.derivative import Derivative, DerivativeKind
-from koss_plugins.layers.extrapolation import Extrapolation
-from koss_plugins.layers.filter import ObservationFilter
+from koss_plugins.layers.innovations import MOST_PERIODS
 from koss_plugins.layers.koss_block import KOSSBlock
-from koss_plugins.layers.normalisation import Standardised, standardise
-from koss_plugins.layers.periods import autocorrelation
-from koss_plugins.networks.base import Network, NetworkConfig
+from koss_plugins.networks.base import NetworkConfig
+from koss_plugins.networks.filtering import FilterNetwork
+from koss_plugins.networks.forecaster import Forecaster
+from koss_plugins.networks.pretrained import load_pretrained
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
-from koss_plugins.networks.window import Forecast, Shapes, Window
-
-_SURPRISE_WEIGHT = 0.05
-_GAP_SHARE = 0.85  # of a filled value; the rest is the filter's
-_DRILL_WEIGHT, _DRILL_WINDOWS = 0.02, 16
+from koss_plugins.networks.window import Shapes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,9 +26,12 @@ class KOSSConfig(NetworkConfig):
     """KOSS's hyperparameters. docs/models.md describes them."""
 
     recipe: ClassVar[Recipe] = Recipe(
-        learning_rate=2e-3, max_steps=500, windows_batch_size=128, weight_decay=0.01
+        learning_rate=8e-3, max_steps=None, windows_batch_size=256, weight_decay=0.01
     )
 
+    dropout: float = 0.05
+    spectral_loss: float = 0.0
+    periods: Sequence[int] | None = None
     omega_cutoff: float = 1.5
     derivative: DerivativeKind = "spectral"
     segment_length: int = 16
@@ -43,6 +43,14 @@ class KOSSConfig(NetworkConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.periods is not None:
+            if not isinstance(self.periods, tuple | list) or len(self.periods) > MOST_PERIODS:
+                raise ValueError(
+                    f"periods must be None or a list of up to {MOST_PERIODS} whole numbers of "
+                    f"steps, got {self.periods!r}"
+                )
+            for period in self.periods:
+                check_integer("periods' every entry", period, 2)
         # Just over pi, so that 3.142 and 3.15 pass for it.
         check_number("omega_cutoff", self.omega_cutoff, 0, 3.15, "(]")
         check_choice("derivative", self.derivative, get_args(DerivativeKind))
@@ -77,132 +85,45 @@ class KOSSConfig(NetworkConfig):
         most = 1.0 if isinstance(upper, Tensor) else upper
         return {"dt": (0.0, math.inf), "gain_lower": (0.0, most), "gain_upper": (lower, 1.0)}
 
-    def default_patch_length(self, input_size: int) -> int:
-        """About 21 tokens: with 16 or fewer, the default segment's gain would never see a state."""
-        return max(1, min(24, input_size // 21))
+    def forecaster(self, **changes: Any) -> Forecaster:
+        """With random weights."""
+        c = replace(self, **changes)
+        derivative = Derivative(c.derivative, c.omega_cutoff, c.backend)
+        sizes = c.hidden_size, c.state_size, c.gain_hidden_size, c.segment_length
+        blocks = [KOSSBlock(*sizes, derivative, c.backend) for _ in range(c.n_layers)]
+        return Forecaster(blocks, derivative, c.hidden_size, c.head_size, c.dropout)
 
     def build(self, shapes: Shapes) -> "KOSSNetwork":
         return KOSSNetwork(self, shapes)
 
 
-class KOSSNetwork(Network):
+class KOSSNetwork(FilterNetwork):
     """Forecasts each series on its own, with weights shared by all."""
 
-    usual_restraint = 0.6
     config: KOSSConfig
-    steps_trained: Tensor
-    typical_dt: Tensor
 
     def __init__(self, config: KOSSConfig, shapes: Shapes) -> None:
-        super().__init__(config, shapes, lags="auto")
-        count = self.tokeniser.patches.count
-        self.filter = ObservationFilter(config.gain_hidden_size, config.backend)
-        self.blocks = nn.ModuleList(
-            KOSSBlock(
-                config.hidden_size,
-                config.state_size,
-                config.gain_hidden_size,
-                config.segment_length,
-                Derivative(count, config.derivative, config.omega_cutoff),
-                config.backend,
-            )
-            for _ in range(config.n_layers)
+        forecaster = config.forecaster()
+        load_pretrained(forecaster)
+        is_irregular = config.dt_column is not None
+        super().__init__(
+            config, shapes, forecaster, config.periods, config.gain_bounds, is_irregular
         )
-        self.extrapolation = None if config.dt_column is None else Extrapolation()
-        self.register_buffer("steps_trained", torch.tensor(0))
-        self.register_buffer("typical_dt", torch.ones(()))
 
-    def _calibrate(self, window: Window, span: Tensor, known: Tensor) -> None:
-        if window.dt is not None:
-            steps = window.dt[window.mask & (window.dt > 0)]
-            self.typical_dt.fill_(steps.median() if len(steps) else 1.0)
-        cutoff = self.shapes.input_size
-        correlation = autocorrelation(span, known)
-        self.filter.calibrate(correlation, cutoff)
-        self.lag_windows.calibrate(correlation)
-        self.gaps.calibrate(correlation, _GAP_SHARE)
-        history, _ = self.filtered(window)
-        self.head.calibrate(history, span[..., cutoff:], known[..., cutoff:])
-        if self.extrapolation is not None and window.dt is not None:
-            target = (span[..., cutoff:] - history.shift) / history.scale
-            target = torch.where(known[..., cutoff:] & ~history.is_flat, target, torch.nan)
-            by_rows = self.head.shortcut(history.values).flatten(0, 1)
-            timed = self._in_true_time(history, window)
-            self.extrapolation.calibrate(by_rows, target.flatten(0, 1), *timed)
+    def untrained(self) -> Self:
+        network, start = copy.deepcopy(self), self.config.build(self.shapes)
+        network.load_state_dict(dict(start.named_parameters()), strict=False)
+        return network
 
-    def _elapsed(self, window: Window) -> Tensor | None:
-        """Time steps in units of the typical one, as (batch * series, input_size)."""
-        if window.dt is None:
-            return None
-        known = window.mask & ~window.dt.isnan()
-        return torch.where(known, window.dt / self.typical_dt, 1).flatten(0, 1)
+    def _blocks(self) -> list[KOSSBlock]:
+        return [block for block in self.forecaster.blocks if isinstance(block, KOSSBlock)]
 
-    def _in_true_time(self, history: Standardised, window: Window) -> tuple[Tensor, ...]:
-        """Values, mask, and the steps behind and ahead, for `Extrapolation`."""
-        x, dt = history.values.flatten(0, 1), cast(Tensor, self._elapsed(window))
-        ahead = x.new_ones(x.shape[0], self.shapes.horizon)
-        if window.dt_ahead is not None:
-            steps = window.dt_ahead.flatten(0, 1) / self.typical_dt
-            ahead = torch.where(steps.isnan(), 1, steps).to(x.dtype)
-        return x, window.mask.flatten(0, 1), dt.to(x.dtype), ahead
+    def penalty(self) -> Tensor:
+        sizes = [block.w1.square().sum() + block.w2.square().sum() for block in self._blocks()]
+        return self.config.gain_l2 * torch.stack(sizes).sum()
 
-    def _gain_bound(self, window: Window, column: Tensor | None, side: int) -> Tensor | None:
-        bound = self.config.gain_bounds[side]
-        if column is not None:
-            return torch.where(window.mask & ~column.isnan(), column, side).flatten(0, 1)
-        if isinstance(bound, str):
-            raise ValueError(f"gain_bounds names the column {bound!r}, but the window lacks it")
-        return None if bound == side else torch.full_like(window.values, bound).flatten(0, 1)
-
-    def filter_controls(self, window: Window) -> tuple[Tensor | None, ...]:
-        """The filter's `dt`, `lower` and `upper`."""
-        lower = self._gain_bound(window, window.gain_lower, side=0)
-        return self._elapsed(window), lower, self._gain_bound(window, window.gain_upper, side=1)
-
-    def filtered(self, window: Window) -> tuple[Standardised, Tensor]:
-        """The history that the rest of the network sees, and the filter's surprise."""
-        raw = standardise(window.values, window.mask).narrowed(self.typical_dt)
-        x, mask = raw.values.flatten(0, 1), window.mask.flatten(0, 1)
-        smoothed, surprise = self.filter(x, mask, *self.filter_controls(window))
-        smoothed = self.gaps(smoothed.to(x.dtype), mask)
-        # The first normalisation still had the spikes in it.
-        return raw.replace(smoothed.view_as(window.values)), surprise
-
-    def _gain_penalty(self, learned: Tensor) -> Tensor:
-        def size(network: Any) -> Tensor:
-            return network.w1.square().sum() + network.w2.square().sum()
-
-        blocks = learned * sum(map(size, self.blocks))
-        return self.config.gain_l2 * (size(self.filter.network()) + blocks)
-
-    def forward(self, window: Window) -> Forecast:
-        if self.training:
-            self.steps_trained += 1
-        learned = self.steps_trained > self.config.gain_warmup_steps
-
-        dt = self._elapsed(window)
-        history, surprise = self.filtered(window)
-        tokens, ahead = self.tokeniser(history.values, window)
-        tokens = tokens.flatten(0, 1)
-        patch_dt = None if dt is None else self.tokeniser.patches.cut(dt, fill=1.0).mean(-1)
-        for block in self.blocks:
-            tokens = block(tokens, learned, patch_dt)
-
-        features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
-
-        def in_true_time(by_rows: Tensor) -> Tensor:
-            if self.extrapolation is None or dt is None:
-                return by_rows
-            timed = self._in_true_time(history, window)
-            return self.extrapolation(by_rows.flatten(0, 1), *timed).view_as(by_rows)
-
-        location, unit, extras, departure, stray = self.head(
-            history, features, self.lag_windows.lags, ahead, in_true_time
-        )
-        penalty = self.restraint * departure + _SURPRISE_WEIGHT * surprise
-        if self.training:
-            clean = history.values.flatten(0, 1)[:_DRILL_WINDOWS].detach()
-            penalty = penalty + _DRILL_WEIGHT * self.filter.drill(clean)
-        if self.config.gain_l2:
-            penalty = penalty + self._gain_penalty(learned)
-        return Forecast(location, unit, extras, penalty, stray)
+    def count_step(self) -> None:
+        """Only the first block has a pretrained gain. The others start at 0.5, and warm up."""
+        super().count_step()
+        for block in self._blocks()[1:]:
+            block.holds_gain = bool(self.steps_trained <= self.config.gain_warmup_steps)

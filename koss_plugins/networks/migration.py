@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # Each of these adds nothing to a forecast while it is zero.
 _NEW_IN_2 = (
@@ -21,14 +21,20 @@ _NEW_IN_2 = (
 _NEW_IN_3 = ("head.decoder.",)
 
 
-def migrate(saved: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> None:
-    """Bring `saved` to the current format. `fresh` is the state of a new network like it."""
+def saved_format(saved: dict[str, Any], prefix: str) -> int:
+    """The format of the network whose weights in `saved` start with `prefix`."""
     version = int(saved.get(f"{prefix}_extra_state", FORMAT_VERSION))
     if version > FORMAT_VERSION:
         raise ValueError(
             f"this model was saved in format {version}, and this release of koss_plugins reads up "
             f"to format {FORMAT_VERSION}; upgrade the package"
         )
+    return version
+
+
+def migrate(saved: dict[str, Any], prefix: str, fresh: dict[str, Tensor]) -> None:
+    """Bring a window network's weights up to date. `fresh` is the state of a new one like it."""
+    version = saved_format(saved, prefix)
     if version < 3:
         saved.setdefault(f"{prefix}head.loudness_range", torch.tensor([-4.0, 4.0]))
     absent = (_NEW_IN_2 if version < 2 else ()) + (_NEW_IN_3 if version < 3 else ())

@@ -20,10 +20,11 @@ from koss_plugins.layers.lags import Lags
 from koss_plugins.layers.mixing import MOST_EXACT, ExactMixing, LowRankMixing
 from koss_plugins.layers.normalisation import Standardised, standardise
 from koss_plugins.layers.periods import autocorrelation
-from koss_plugins.networks.base import Network, NetworkConfig
+from koss_plugins.networks.base import NetworkConfig
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
+from koss_plugins.networks.windowed import WindowNetwork
 
 _LAG_MISS_WEIGHT = 0.1
 
@@ -74,15 +75,11 @@ class TimeProConfig(NetworkConfig):
     def series_in_step(self, series: int) -> int:
         return min(series, self.series_per_step or series)
 
-    def default_patch_length(self, input_size: int) -> int:
-        """Few tokens measured as well as many, and the cost is paid for every series."""
-        return -(-input_size // 4)
-
     def build(self, shapes: Shapes) -> "TimeProNetwork":
         return TimeProNetwork(self, shapes)
 
 
-class TimeProNetwork(Network):
+class TimeProNetwork(WindowNetwork):
     """No weight belongs to a series' position, so series may come in any order."""
 
     usual_restraint = 0.3
@@ -90,7 +87,9 @@ class TimeProNetwork(Network):
     fixed_frame: Tensor
 
     def __init__(self, config: TimeProConfig, shapes: Shapes) -> None:
-        super().__init__(config, shapes, config.lags, echo=config.time_branch)
+        # Few tokens measured as well as many, and the cost is paid for every series.
+        patch_length = -(-shapes.input_size // 4)
+        super().__init__(config, shapes, patch_length, config.lags, echo=config.time_branch)
         self.context = WindowContext(shapes.input_size, config.hidden_size)
         self.blocks = nn.ModuleList(self._make_block() for _ in range(config.n_layers))
         self.register_buffer("fixed_frame", torch.tensor([0.0, 1.0]))  # without instance_norm

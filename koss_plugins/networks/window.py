@@ -43,6 +43,10 @@ class Window(NamedTuple):
     gain_upper: Float[Tensor, "batch series input_size"] | None = None
     dt_ahead: Float[Tensor, "batch series horizon"] | None = None
 
+    def rows(self, chosen: slice | Tensor) -> "Window":
+        """Part of the batch."""
+        return Window(*(x if x is None else x[chosen] for x in self))  # type: ignore[arg-type]
+
     def with_controls(
         self, columns: dict[str, str], past: Sequence[str], future: Sequence[str]
     ) -> "Window":
@@ -75,7 +79,13 @@ class Forecast(NamedTuple):
     """The network's own term of the training objective."""
     stray: Float[Tensor, ""]
     """The mean of log(1 + |c|), for the standardised correction c to the linear map."""
+    floor: Float[Tensor, "batch series 1"] | None = None
+    """No quantile lies below it."""
+
+    def is_finite(self) -> bool:
+        return all(x.isfinite().all() for x in self[:3])
 
     def quantiles(self) -> Float[Tensor, "batch series horizon extras"]:
         """The extras as quantiles in rising order, so that they never cross."""
-        return self.location[..., None] + self.unit[..., None] * self.extras.sort(-1).values
+        found = self.location[..., None] + self.unit[..., None] * self.extras.sort(-1).values
+        return found if self.floor is None else found.maximum(self.floor[..., None])

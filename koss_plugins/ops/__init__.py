@@ -1,6 +1,6 @@
 """The shared core: tensors in, tensors out. Each recurrence has a reference and fused kernels."""
 
-from koss_plugins.ops._backend import Backend
+from koss_plugins.ops._backend import Backend, is_exporting
 from koss_plugins.ops._derivative import spectral_derivative, wavelet_derivative
 from koss_plugins.ops._kalman_scan import kalman_scan
 from koss_plugins.ops._linear_scan import linear_scan
@@ -13,6 +13,7 @@ __all__ = [
     "Filtered",
     "GainNetwork",
     "StateSpace",
+    "is_exporting",
     "kalman_scan",
     "linear_scan",
     "observation_filter",

@@ -18,6 +18,8 @@ from darts.utils.likelihood_models import QuantileRegression
 
 import koss_plugins
 from koss_plugins import KOSSModel, TimeProModel
+from koss_plugins._saved.koss import SavedKOSS
+from koss_plugins.networks import KOSSNetwork
 from koss_plugins.networks.migration import FORMAT_VERSION
 from tests.darts.helpers import (
     LEARNING,
@@ -124,26 +126,26 @@ def test_resuming_from_a_checkpoint(cls, tmp_path):
     assert learning_error(resumed.fit(y[:-60], future_covariates=x, epochs=9), y, x) < LEARNED
 
 
-def test_resuming_from_a_checkpoint_of_format_2(tmp_path, monkeypatch):
-    """Its optimizer has no state for the weights that came later."""
+def test_fitting_a_checkpoint_of_an_earlier_koss_starts_a_new_network(tmp_path, monkeypatch):
     shutil.copytree(SAVED / "run-2", tmp_path / "run-2")
     monkeypatch.chdir(tmp_path)
-    resumed = KOSSModel.load_from_checkpoint("run-2", ".", best=False).fit(waves()[:100], epochs=2)
-    (optimizer,) = resumed.trainer.optimizers
-    for name, weight in resumed.model.named_parameters():
-        assert optimizer.state[weight]["exp_avg"].shape == weight.shape
-        assert optimizer.state[weight]["step"] == (1 if "decoder" in name else 2)
+    loaded = KOSSModel.load_from_checkpoint("run-2", ".", best=False)
+    assert isinstance(loaded.model.network, SavedKOSS)
+    assert isinstance(loaded.fit(waves()[:240], epochs=2).model.network, KOSSNetwork)
+    assert mae(loaded.predict(H), waves()) < 0.5
 
 
-def test_fine_tuning_moves_only_what_is_unfrozen(cls, fitted, tmp_path):
-    fitted.save(str(tmp_path / "base.pt"))
-    tuned = model(cls, max_steps=3, enable_finetuning={"unfreeze": ["network.head.output.*"]})
+def test_fine_tuning_moves_only_what_is_unfrozen(cls, tmp_path):
+    y, x = rectified_series()
+    base = model(cls, **LEARNING | {"max_steps": 1}).fit(y, future_covariates=x)
+    base.save(str(tmp_path / "base.pt"))
+    layer = "network.head.output." if cls is TimeProModel else "network.drivers."
+    tuned = model(cls, **LEARNING, enable_finetuning={"unfreeze": [f"{layer}*"]})
     tuned.load_weights(str(tmp_path / "base.pt"))
-    tuned.fit(waves(noise=0.5))
-    before = dict(fitted.model.named_parameters())
+    tuned.fit(y, future_covariates=x)
+    before = dict(base.model.named_parameters())
     moved = {name for name, p in tuned.model.named_parameters() if not p.equal(before[name])}
-    assert moved == {"network.head.output.weight", "network.head.output.bias"}
-    assert tuned.model.network.head.typical_error.equal(fitted.model.network.head.typical_error)
+    assert moved == {name for name in before if name.startswith(layer)}
 
 
 def released_data():
@@ -166,13 +168,14 @@ def released_forecast(fitted):
     return fitted.predict(H, **released_data(), predict_likelihood_parameters=True).values()
 
 
-def test_a_released_model_forecasts_as_it_did(cls):
+def test_a_released_model_forecasts_as_it_did_also_when_saved_again(cls, tmp_path):
     paths = sorted(SAVED.glob(f"{cls.__name__}-*.pt"))
     assert SAVED / f"{cls.__name__}-{FORMAT_VERSION}.pt" in paths
     for path in paths:
         weights_only = tiny(cls)
         weights_only.load_weights(str(path))
-        for loaded in (cls.load(str(path)), weights_only):
+        cls.load(str(path)).save(again := str(tmp_path / "again.pt"))
+        for loaded in (cls.load(str(path)), weights_only, cls.load(again)):
             expected = np.loadtxt(path.with_suffix(".txt"))
             np.testing.assert_allclose(released_forecast(loaded), expected, atol=1e-4)
 

@@ -72,10 +72,13 @@ def test_later_values_and_the_batch_size_change_nothing(fitted):
     np.testing.assert_allclose(small[:31], before, atol=1e-5)
 
 
-def test_the_seed_decides_every_bit(cls, fitted):
-    again, other = (model(cls, random_state=s).fit(waves()[:240]).predict(H) for s in (1, 2))
-    assert again == fitted.predict(H)
-    assert again != other
+def test_the_seed_decides_every_bit(cls):
+    y, x = rectified_series()
+    first, again, other = (
+        model(cls, random_state=s, **LEARNING).fit(y[:-1], future_covariates=x).predict(1)
+        for s in (1, 1, 2)
+    )
+    assert first == again != other
 
 
 def test_reordered_components_get_their_own_forecasts(fitted):
@@ -164,8 +167,8 @@ def test_a_shifted_output_chunk(cls):
 def test_reversible_instance_norm_is_what_the_models_already_do(cls, fitted):
     flagged = model(cls, use_reversible_instance_norm=True).fit(waves()[:240])
     assert flagged.predict(H) == fitted.predict(H)
-    moved = fitted.predict(H, waves()[:240] + 1000)
-    np.testing.assert_allclose(moved.values() - 1000, fitted.predict(H).values(), atol=1e-3)
+    near, far = (fitted.predict(H, waves()[:240] + shift).values() for shift in (1000, 2000))
+    np.testing.assert_allclose(far - 1000, near, atol=1e-3)
 
 
 def test_monte_carlo_dropout(fitted):
@@ -251,6 +254,9 @@ def test_validation_metrics_and_early_stopping(cls):
     assert logged["val_MeanAbsoluteError"] == expected
 
 
+RATE = KOSSModel.config_class.recipe.learning_rate
+
+
 class Watcher(Callback):
     def on_train_end(self, trainer, module):
         self.optimizer, self.steps = trainer.optimizers[0], trainer.global_step
@@ -261,7 +267,7 @@ class Watcher(Callback):
     [
         ({"max_steps": 4, "learning_rate": 0.01}, 4, torch.optim.AdamW, 0.01, 0),
         ({"n_epochs": 2, "optimizer_kwargs": {"lr": 0.02}}, 10, torch.optim.AdamW, 0.02, 0),
-        ({"max_steps": 2, "optimizer_cls": torch.optim.SGD}, 2, torch.optim.SGD, 0.002, 0),
+        ({"max_steps": 2, "optimizer_cls": torch.optim.SGD}, 2, torch.optim.SGD, RATE, 0),
         (
             {
                 "n_epochs": 1,
@@ -270,33 +276,47 @@ class Watcher(Callback):
             },
             5,
             torch.optim.AdamW,
-            0.002,
-            0.001,
+            RATE,
+            RATE / 2,
         ),
     ],
 )
 def test_the_hosts_training_arguments_are_honoured(settings, steps, kind, first_rate, last_rate):
     watcher = Watcher()
-    model(KOSSModel, {"callbacks": [watcher]}, **settings).fit(waves())
+    model(KOSSModel, {"callbacks": [watcher]}, **settings).fit(waves(), waves(seed=1))
     assert (watcher.steps, type(watcher.optimizer)) == (steps, kind)
     first, *others = watcher.optimizer.param_groups
     assert (first["initial_lr"], first["lr"]) == pytest.approx((first_rate, last_rate))
     if kind is torch.optim.AdamW:
+        assert others[-1]["initial_lr"] < first_rate / 2  # the pretrained weights
         assert [first["weight_decay"], others[0]["weight_decay"]] == [0.01, 0]
 
 
-def test_the_gain_warms_up_and_keeps_its_bounds():
+def test_a_component_bounds_the_gain():
     floor = as_series(0.5 + np.arange(300) % 2 / 4, ["floor"])
-    fitted = model(KOSSModel, max_steps=5, gain_warmup_steps=5, gain_bounds=("floor", 0.75))
-    network = fitted.fit(waves(), past_covariates=floor).model.network
-    assert not network.blocks[0].w2.any()
-    seen = []
-    network.filter.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[3:]))
+    fitted = model(KOSSModel, max_steps=5, gain_bounds=("floor", 0.75))
+    filters, seen = fitted.fit(waves(), past_covariates=floor).model.network.forecaster.filters, []
+    filters.register_forward_hook(lambda *call: seen.append(call[2].seen.weight[0].numpy()))
     fitted.predict(H)
-    lower, upper = seen[0]
-    np.testing.assert_array_equal(lower[0], floor.values()[-INPUT_SIZE:, 0])
-    assert (upper == 0.75).all()
-    assert fitted.fit(waves(), past_covariates=floor).model.network.blocks[0].w2.any()
+    assert (floor.values()[-INPUT_SIZE:] <= seen[0]).all()
+    assert (seen[0] <= 0.75).all()
+
+
+@pytest.mark.parametrize("steps", [0, None])
+def test_koss_needs_no_lookback_and_takes_series_of_any_length(steps):
+    series, truth = [waves()["a"][:280], waves()["b"][250:280]], waves(noise=0)
+    fitted = KOSSModel(output_chunk_length=H, max_steps=steps, pl_trainer_kwargs=TRAINER).fit(
+        series
+    )
+    for forecast, name, most in zip(fitted.predict(H, series), "ab", (0.06, 0.2), strict=True):
+        assert mae(forecast, truth[name]) < most
+    assert mae(backtest(fitted, waves()["c"], stride=H), waves()["c"]) < 1.3 * NOISE_FLOOR
+
+
+def test_covariates_that_start_before_the_target_are_read_at_its_times():
+    x = as_series(np.random.default_rng(0).normal(size=400))
+    fitted = model(KOSSModel, max_steps=0).fit((3 * x)[57:300], future_covariates=x)
+    assert mae(fitted.predict(H), 3 * x) < 0.3  # 2.4 without them
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ def test_each_format_matches_the_host_without_it(tmp_path):
 @pytest.mark.parametrize("name", ["KOSSModel", "TimeProModel"])
 def test_darts_own_onnx_export(name, tmp_path):
     fitted, _, expected = case(name)
-    fitted.to_onnx(str(tmp_path / "model.onnx"), verbose=False)
+    fitted.to_onnx(str(tmp_path / "model.onnx"), verbose=False, optimize=False)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     data = darts_data(fitted.training_series.dtype)
     found = run_onnx_prediction(H, session, **data, verbose=False).values().reshape(H, 3, -1)
@@ -100,23 +100,23 @@ def test_every_scaler_is_carried_over(scaler, local):
     np.testing.assert_allclose(found.flatten(), forecaster.predict()["forecast"][H:-H], atol=1e-4)
 
 
-def test_a_shifted_output_and_a_gain_table(tmp_path):
+def test_a_shifted_output(tmp_path):
     known = in_darts.waves(seed=1)["a"]
     fitted = in_darts.model(KOSSModel, output_chunk_shift=2)
     fitted.fit(in_darts.waves()["b"][:240], future_covariates=known)
-    export(fitted, tmp_path / "model.pt", gain_table=True)
+    export(fitted, tmp_path / "model.pt")
     y, future = in_darts.waves()["b"].values()[204:240, 0], known.values()[np.r_[204:240, 242:248]]
     found = torch.jit.load(tmp_path / "model.pt")(
         torch.tensor(y)[None, None], torch.tensor(future).T[None, None]
     )
     error = np.abs(found.numpy().ravel() - fitted.predict(H).values().ravel()).max()
-    assert 0 < error < 2e-3
+    assert error < 1e-4
 
 
 def test_exporting_leaves_the_model_as_it_was(tmp_path):
     forecaster = fit(panel())
     before = forecaster.predict()
-    export(forecaster, tmp_path / "model.pt", gain_table=True)
+    export(forecaster, tmp_path / "model.pt")
     assert forecaster.predict().equals(before)
     assert all(weight.requires_grad for weight in forecaster.models[0].network.parameters())
 

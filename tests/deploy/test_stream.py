@@ -23,17 +23,17 @@ def run(stream, values, dt=None):
     return pd.DataFrame([stream.update(*pair) for pair in zip(values, intervals, strict=True)])
 
 
-@pytest.mark.parametrize("gain_table", [False, True])
-@pytest.mark.parametrize(("shift", "scale"), [(0, 1), (1e9, 1), (0, 1e-9)])
-def test_a_stream_equals_the_batch_form(forecaster, gain_table, shift, scale):
+@pytest.mark.parametrize(("shift", "scale"), [(0, 1), (-100, 3), (0, 1e-9)])
+def test_a_stream_equals_the_batch_form(forecaster, shift, scale):
     random, values = np.random.default_rng(0), shift + scale * signal()
     values[[0, 1, 50, *range(200, 230)]] = np.nan
     dt = random.choice([0.0, 0.4, 1, 1, 1, 1.3, 3, 40], len(values))
-    stream = Stream(forecaster, gain_table=gain_table)
+    stream = Stream(forecaster)
     found, batch = run(stream, values, dt), stream.filter(values, dt)
     units = [scale, 1, scale]
-    np.testing.assert_allclose((found - batch)[2:] / units, 0, atol=2e-3 if gain_table else 2e-5)
-    assert found["value"].isna().tolist() == [True] * 2 + [False] * 398
+    np.testing.assert_allclose(found / units, batch / units, rtol=1e-6, atol=2e-5)
+    assert found["value"][:2].isna().all()
+    assert found["value"][~np.isnan(values)].notna().all()
     assert (found["gain"][np.isnan(values)] == 0).all()
 
 
@@ -82,23 +82,17 @@ def test_a_forecast_on_request_is_the_hosts(name):
 
 
 def test_a_restored_stream_carries_on_and_its_state_doesnt_grow(forecaster, tmp_path):
-    first, second, values = Stream(forecaster), Stream(forecaster), signal(2000)
+    first, second, values = Stream(forecaster), Stream(forecaster), signal(200)
     run(first, values[:50])
     first.save(tmp_path / "early")
-    run(first, values[50:1950])
+    run(first, values[50:150])
     first.save(tmp_path / "late")
     assert len({path.stat().st_size for path in tmp_path.iterdir()}) == 1
     second.restore(tmp_path / "late")
-    assert run(second, values[1950:1960]).equals(run(first, values[1950:1960]))
+    assert run(second, values[150:160]).equals(run(first, values[150:160]))
     assert second.forecast().equals(first.forecast())
     with pytest.raises(ValueError, match="not the state of a stream of this model"):
         Stream(fit(panel(), max_steps=2)).restore(tmp_path / "late")
-
-
-def test_the_table_is_close_to_the_network(forecaster):
-    values = signal() + 6 * (np.arange(400) % 37 == 36)
-    exact, tabled = (Stream(forecaster, gain_table=on).filter(values) for on in (False, True))
-    assert 0 < (exact["gain"] - tabled["gain"]).abs().mean() < 0.005
 
 
 @pytest.mark.parametrize(

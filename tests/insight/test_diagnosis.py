@@ -45,6 +45,7 @@ def test_a_cycle_that_changed_its_length_shifts_the_phase():
 
 def test_a_long_fit_on_a_short_series_rings_and_overfits():
     y, settings = wave(48.0, 0.3, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.005}
+    settings["cls"] = TimePro  # KOSS would undo such a fit itself
     signs, error = diagnosed(y, max_steps=250, **settings)
     assert all("Lower max_steps" in signs[sign] for sign in ("ringing", "overfitting"))
     signs, mended = diagnosed(y, max_steps=10, **settings)
@@ -53,9 +54,9 @@ def test_a_long_fit_on_a_short_series_rings_and_overfits():
 
 
 def test_a_high_rate_makes_the_loss_spike():
-    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=0.05, max_steps=100)
+    signs, error = diagnosed(wave(24.0, 0.2), cls=TimePro, learning_rate=0.05, max_steps=100)
     assert "Lower learning_rate" in signs["unstable loss"]
-    signs, mended = diagnosed(wave(24.0, 0.2), learning_rate=0.005, max_steps=100)
+    signs, mended = diagnosed(wave(24.0, 0.2), cls=TimePro, learning_rate=0.005, max_steps=100)
     assert signs == {}
     assert mended < error
 

@@ -71,9 +71,10 @@ def test_the_filter_plot_marks_the_spike(koss):
 def test_the_spectrum_shows_the_period_and_the_pass_band(koss):
     table = koss[0]["spectrum"]
     assert table["period"][table["power"].idxmax()] == pytest.approx(PERIOD)
-    inner = table.query("frequency < 2.5")
-    expected = np.exp(-((inner["frequency"] / 1.5) ** 2) / 2)
-    np.testing.assert_allclose(inner["pass_band"], expected, atol=0.02)
+    # The one-sided filter: a first difference, through two smoothers with this pole.
+    delay, pole = np.exp(-1j * table["frequency"]), 0.1577
+    response = (1 - delay) * ((1 - pole) / (1 - pole * delay)) ** 2
+    np.testing.assert_allclose(table["pass_band"], response.abs() / table["frequency"], atol=0.002)
     assert "period, in time steps" in drawn_text(koss[0].plot("spectrum"))
 
 

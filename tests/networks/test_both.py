@@ -15,7 +15,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 @pytest.fixture(
     params=[
-        KOSSConfig(gain_warmup_steps=0, gain_l2=0.1, patch_length=2, dropout=0),
+        KOSSConfig(dropout=0),
         TimeProConfig(dropout=0, mixing_dropout=0),
     ],
     ids=["KOSS", "TimePro"],
@@ -25,14 +25,9 @@ def config(request):
 
 
 @pytest.fixture
-def network_and_window(config, monkeypatch):
-    # The drill still runs, but its random faults would differ between two runs.
-    monkeypatch.setattr("koss_plugins.networks.koss._DRILL_WEIGHT", 0.0)
+def network_and_window(config):
     window, shapes = random_window(device=DEVICE)
-    network = shaken(config, shapes, window)
-    if isinstance(config, KOSSConfig):
-        network.filter.periods.values = (4, 9)
-    return network.train(), window
+    return shaken(config, shapes, window).train(), window
 
 
 def assert_same_gradients(actual, expected, tolerance=1e-4):
@@ -94,8 +89,9 @@ def test_mixed_precision_keeps_a_float32_forecast(network_and_window, dtype):
 def test_forecasts_follow_a_shift_of_the_data(config):
     window, shapes = random_window(dtype=torch.float64)
     network = shaken(config, shapes, window)
-    moved = network(window._replace(values=window.values + 1e9)).location
-    torch.testing.assert_close(moved - 1e9, network(window).location, atol=1e-4, rtol=0)
+    # KOSS scales its seasons where 0 is near, as sales do, so both copies lie far from it.
+    near, far = (network(window._replace(values=window.values + x)).location for x in (1e7, 1e9))
+    torch.testing.assert_close(far - 1e9, near - 1e7, atol=1e-4, rtol=0)
 
 
 def test_reordering_series_reorders_forecasts(config):
@@ -107,11 +103,11 @@ def test_reordering_series_reorders_forecasts(config):
 
 def test_only_linear_layers_decay(network_and_window):
     network, _ = network_and_window
-    decayed, spared = network.config.recipe.optimizer(network).param_groups
+    groups = network.config.recipe.optimizer(network).param_groups
     names = {id(weight): name for name, weight in network.named_parameters()}
-    assert decayed["weight_decay"] > spared["weight_decay"] == 0
-    assert all(names[id(weight)].endswith(".weight") for weight in decayed["params"])
-    assert any(names[id(weight)].endswith("log_rate") for weight in spared["params"])
+    decays = {names[id(w)]: group["weight_decay"] > 0 for group in groups for w in group["params"]}
+    assert decays.keys() == set(names.values())
+    assert {name.rpartition(".")[2] for name in decays if decays[name]} == {"weight"}
 
 
 @pytest.mark.parametrize(("periods", "expected"), [((), ()), ((24,), (24, 48, 72, 96))])

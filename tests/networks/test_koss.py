@@ -1,59 +1,136 @@
+"""KOSS's network: what it may read, and what its pretrained weights do."""
+
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
-from koss_plugins.layers.derivative import Derivative
-from koss_plugins.networks import KOSSConfig
-from koss_plugins.ops import spectral_derivative, wavelet_derivative
-from tests.networks.helpers import random_window, shaken
-
-
-def test_the_blocks_gain_is_one_half_until_the_warm_up_ends():
-    window, shapes = random_window()
-    network = shaken(KOSSConfig(gain_warmup_steps=2), shapes, window).train()
-    block, gains = network.blocks[0], []
-    block.register_forward_pre_hook(
-        lambda _, args: gains.append(block.network(args[1]).gain(torch.randn(4, 9)))
-    )
-    for _ in range(3):
-        network(window)
-    assert [bool((gain == 0.5).all()) for gain in gains] == [True, True, False]
+from koss_plugins.layers.filters import Ahead
+from koss_plugins.networks import KOSSConfig, Shapes, Window
+from koss_plugins.networks.pretrained import WEIGHTS
+from tests.networks.helpers import HORIZON, INPUT_SIZE, random_window, shaken
 
 
-def test_gain_l2_penalises_both_gain_networks():
-    window, shapes = random_window()
-    config = KOSSConfig(gain_warmup_steps=0, dropout=0)
-    plain = shaken(config, shapes, window).train()
-    penalised = replace(config, gain_l2=0.5).build(shapes)
-    penalised.load_state_dict(plain.state_dict())
-    networks = plain.filter.network(), plain.blocks[0].network(torch.tensor(1))
-    size = sum(n.w1.square().sum() + n.w2.square().sum() for n in networks)
-
-    def penalty(network):
-        torch.manual_seed(0)  # for the drill
-        return network(window).penalty
-
-    torch.testing.assert_close(penalty(penalised) - penalty(plain), 0.5 * size)
-
-
-def test_nothing_sees_a_value_that_the_filter_rejects():
-    """Swapping two rejected values keeps the window's mean and scale, and so the forecast."""
+def test_one_scan_gives_each_origin_the_forecast_of_its_own_history():
     window, shapes = random_window(dtype=torch.float64)
-    upper = torch.ones_like(window.values).index_fill(-1, torch.tensor([10, 29]), 0)
-    window = window._replace(mask=torch.ones_like(window.mask), gain_upper=upper)
+    window.mask[..., 0] = True
+    network, origins = shaken(KOSSConfig(), shapes, window), [0, 2, 15, 16, INPUT_SIZE - 1]
+    steps = torch.arange(1, 1 + HORIZON).expand(2, len(origins), -1)
+    # A forecast reads the covariates of its horizon whether or not the target is seen there.
+    window = window._replace(mask=window.mask | True)
+    together = network(window, Ahead(torch.tensor(origins).expand(2, -1)[..., None], steps))
+    for at, origin in enumerate(origins):
+        seen = (x[..., : origin + 1] for x in window[:3])
+        alone = network(Window(*seen, window.future[..., : origin + 1 + HORIZON], window.static))
+        for found, expected in zip(together[:3], alone[:3], strict=True):
+            torch.testing.assert_close(found[at :: len(origins)], expected)
+
+
+def test_padding_and_the_rest_of_the_batch_change_nothing():
+    window, shapes = random_window(dtype=torch.float64)
+    window.mask[0, :, :11] = False
+    network = shaken(KOSSConfig(), shapes, window)
+    padded = Window(*(pad(x, (37, 0)) for x in window[:4]), window.static)
+    torch.testing.assert_close(network(padded.rows(slice(1)))[0], network(window)[0][:1])
+
+
+def test_an_exported_network_takes_any_batch_size():
+    network, values = KOSSConfig(periods=[2]).build(Shapes(4, 2)).eval(), torch.randn(6, 1, 4)
+
+    class Plain(torch.nn.Module):
+        def forward(self, y):
+            return self.network(Window(y, y < 9)).location
+
+    plain = Plain()
+    plain.network = network.for_export()
+    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    exported = torch.export.export(plain, (values[:2],), dynamic_shapes=any_batch).module()
+    for batch in range(1, 7):
+        torch.testing.assert_close(
+            exported(values[:batch]), plain(values[:batch]), atol=1e-4, rtol=0
+        )
+
+
+def test_the_network_runs_on_each_kernel(kernel):
+    backend, device = kernel
+    values = torch.randn(1, 1, 7, generator=torch.Generator().manual_seed(0)).to(device)
+    found, expected = (
+        KOSSConfig(periods=[3], backend=name, hidden_size=4)
+        .build(Shapes(7, 2))
+        .to(device)
+        .eval()(Window(values, values < 9))
+        for name in (backend, "reference")
+    )
+    torch.testing.assert_close(found.location, expected.location, atol=1e-4, rtol=0)
+
+
+def test_a_value_with_a_greatest_gain_of_0_reaches_no_filter():
+    window, shapes = random_window(dtype=torch.float64)
+    upper = torch.ones_like(window.values).index_fill(-1, torch.tensor([20, 29]), 0)
+    window = window._replace(mask=window.mask | True, gain_upper=upper)
     network = shaken(KOSSConfig(gain_bounds=(0, "upper")), shapes, window)
-    with torch.no_grad():
-        network.filter.rates[5] = -100  # a spread that doesn't follow the innovations
-    swapped = window.values.clone()
-    swapped[..., [10, 29]] = swapped[..., [29, 10]]
-    torch.testing.assert_close(network(window._replace(values=swapped))[0], network(window)[0])
+    seen = []
+    network.forecaster.filters.register_forward_hook(lambda *call: seen.append(call[2].bank))
+    network(window)
+    assert seen[0].levels[:, [20, 29]].equal(seen[0].levels[:, [19, 28]])
+    assert seen[0].seasons[0].states[:, [20, 29]].equal(seen[0].seasons[0].states[:, [17, 26]])
 
 
-@pytest.mark.parametrize("length", [1, 14, 300, 800])
-def test_the_derivative_layer_equals_the_ops(length):
-    x = torch.randn(2, length, 3, generator=torch.Generator().manual_seed(0))
-    close = {"atol": 1e-4, "rtol": 0}
-    expected = spectral_derivative(x, 0.8, dim=1), wavelet_derivative(x, dim=1)
-    torch.testing.assert_close(Derivative(length, "spectral", 0.8)(x), expected[0], **close)
-    torch.testing.assert_close(Derivative(length, "wavelet", 0.8)(x), expected[1], **close)
+def test_a_gain_that_isnt_pretrained_is_one_half_until_the_warm_up_ends():
+    window, shapes = random_window()
+    network, held = shaken(KOSSConfig(n_layers=2, gain_warmup_steps=2), shapes, window), []
+    for _ in range(3):
+        network.count_step()
+        gains = (block.network().gain(torch.randn(4, 9)) for block in network.forecaster.blocks)
+        held.append([bool((gain == 0.5).all()) for gain in gains])
+    assert held == [[False, True], [False, True], [False, False]]
+
+
+def test_gain_l2_penalises_the_gain_networks():
+    network = KOSSConfig(gain_l2=0.5).build(Shapes(8, 2))
+    (block,) = network.forecaster.blocks
+    size = block.w1.square().sum() + block.w2.square().sum()
+    torch.testing.assert_close(network.penalty(), 0.5 * size)
+
+
+def seasonal_error(config):
+    torch.manual_seed(0)
+    t = torch.arange(132.0)
+    truth = 0.05 * t + torch.randn(200, 1, 12)[..., t.long() % 12]
+    values = (truth + 0.3 * torch.randn_like(truth))[..., :120]
+    network = replace(config, periods=[12]).build(Shapes(120, 12)).eval()
+    return (network(Window(values, values.isfinite())).location - truth[..., 120:]).abs().mean()
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        {"hidden_size": 50},
+        {"state_size": 20, "gain_hidden_size": 16},
+        {"head_size": 200},
+        {"n_layers": 3},
+    ],
+    ids=str,
+)
+def test_a_larger_network_starts_from_the_same_forecasts(sizes):
+    torch.testing.assert_close(seasonal_error(KOSSConfig(**sizes)), seasonal_error(KOSSConfig()))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {"hidden_size": 8}, {"state_size": 1, "gain_hidden_size": 2}, {"head_size": 16}],
+    ids=str,
+)
+def test_the_pretrained_start_halves_the_error_of_seasonal_naive_at_any_size(sizes):
+    assert seasonal_error(KOSSConfig(**sizes)) < 0.3  # a copy of the last year errs by 0.6
+
+
+def test_the_weights_are_small_and_whole():
+    assert WEIGHTS.stat().st_size < 2e6
+    KOSSConfig().forecaster().load_state_dict(torch.load(WEIGHTS))
+
+
+def test_a_period_past_the_lookback_is_refused():
+    with pytest.raises(ValueError, match="periods must be at most the lookback, 8"):
+        KOSSConfig(periods=[12]).build(Shapes(8, 2))

@@ -5,7 +5,7 @@ import torch
 
 from koss_plugins.layers.extrapolation import Extrapolation
 from koss_plugins.layers.gaps import GapFiller
-from koss_plugins.networks import KOSSConfig, Shapes, Window
+from koss_plugins.networks import Shapes, TimeProConfig, Window
 from koss_plugins.networks.monitor import DivergenceError, FitMonitor
 
 
@@ -28,7 +28,7 @@ def test_the_fits_extrapolate_a_parabola_through_uneven_steps_and_gaps():
     layer = Extrapolation().double()
     history = torch.where(mask, truth[:, :20], 99), mask, dt, ahead
     by_rows = torch.zeros_like(ahead)
-    layer.calibrate(by_rows, truth[:, 20:], *history)
+    layer.calibrate(lambda: float((layer(by_rows, *history) - truth[:, 20:]).abs().mean().log()))
     torch.testing.assert_close(layer(by_rows, *history), truth[:, 20:], atol=0.01, rtol=0)
 
 
@@ -36,12 +36,12 @@ def test_more_data_means_less_restraint():
     values = torch.randn(8, 1, 12)
     found = []
     for available in (10, 2400, 4800, 10**6):
-        network = KOSSConfig().build(Shapes(12, 4))
+        network = TimeProConfig().build(Shapes(12, 4))
         network.calibrate(
             Window(values, values < 9), values[..., :4], values[..., :4] < 9, available
         )
         found.append(float(network.restraint))
-    assert found == pytest.approx([0.8, 0.6, 0.15, 0.02])
+    assert found == pytest.approx([0.8, 0.3, 0.075, 0.02])
 
 
 def end_of_fit(losses, has_units=True, farthest=1.0):

@@ -57,7 +57,7 @@ def test_numpy_numbers_and_the_hosts_automatic_input_size():
     with pytest.warns(UserWarning, match="3 \\* horizon"):
         model = KOSS(h=np.int64(4), input_size=-1, state_size=np.int32(3), dropout=np.float32(0.5))
     assert model.network.shapes.input_size == 12
-    assert model.network.blocks[0].readout.shape[1] == 3
+    assert model.network.forecaster.blocks[0].readout.shape[1] == 3
 
 
 def test_models_dont_share_a_loss():

@@ -6,27 +6,27 @@ import torch
 from neuralforecast import NeuralForecast
 
 from koss_plugins import KOSS
-from koss_plugins.layers.filter import ObservationFilter
+from koss_plugins.layers.gains import AdaptiveFilters
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
 
 
 @pytest.fixture
 def filter_passes(monkeypatch):
-    """Every result of the real filter on the data, as it runs."""
-    monkeypatch.setattr(ObservationFilter, "drill", lambda *_: 0)
-    passes, causal = [], ObservationFilter.causal
+    """The gains that the observations get, in each run of the real filters."""
+    passes, forward = [], AdaptiveFilters.forward
 
     def recorded(*args):
-        passes.append(causal(*args))
-        return passes[-1]
+        found = forward(*args)
+        passes.append(found.seen.weight[found.seen.weight > 0])
+        return found
 
-    monkeypatch.setattr(ObservationFilter, "causal", recorded)
+    monkeypatch.setattr(AdaptiveFilters, "forward", recorded)
     return passes
 
 
 def test_constant_bounds_confine_the_gain(filter_passes):
     fit(panel(), gain_bounds=(0.2, 0.6))
-    gains = torch.cat([result.gain for result in filter_passes])
+    gains = torch.cat(filter_passes)
     assert 0.2 <= gains.min() < gains.max() <= 0.6
 
 
@@ -38,12 +38,13 @@ def test_a_column_sets_the_bounds_at_each_step(filter_passes, scaler, listed):
     frame = panel().assign(other=1.0, bound=lambda frame: np.where(frame["ds"] % 4, 0.7, 0.1))
     fit(frame, gain_bounds=("bound", "bound"), scaler_type=scaler, max_steps=2, **listed).predict()
     expected = torch.tensor(frame["bound"][300 - 36 : 300].tolist()).expand(3, -1)
-    torch.testing.assert_close(filter_passes[-1].gain, torch.cat([expected, expected.flip(1)]))
+    torch.testing.assert_close(filter_passes[-1], expected.flatten())
 
 
 def test_elapsed_time_counts_in_typical_steps():
     def forecast(unit, late_step):
-        frame = panel().assign(dt=lambda frame: unit * (1.0 + frame["ds"] % 2))
+        walks = long_frame(y=np.random.default_rng(0).normal(size=(3, 300)).cumsum(1))
+        frame = walks.assign(dt=lambda frame: unit * (1.0 + frame["ds"] % 2))
         forecaster = fit(frame, dt_column="dt", gain_bounds=(0, 0.5), max_steps=5)
         frame.loc[frame["ds"] == 297, "dt"] = unit * late_step
         return forecaster.predict(frame)["forecast"]

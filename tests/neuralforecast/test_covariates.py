@@ -36,7 +36,7 @@ def test_a_categorical_covariate(cls):
 def test_a_static_covariate(cls):
     """Series are random walks whose drift is too faint to read from a short window."""
     drift = np.tile([0.5, -0.5], 4)
-    frame = long_frame(y=(noise((8, 500)) + drift[:, None]).cumsum(1))
+    frame = long_frame(y=1e4 + (noise((8, 500)) + drift[:, None]).cumsum(1))
     static = pd.DataFrame({"unique_id": range(8), "drift": 1000 * drift})
     blind = mae(backtest(frame, cls, h=12, input_size=3, **TRAINED))
     informed = mae(

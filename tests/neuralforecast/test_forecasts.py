@@ -51,8 +51,8 @@ def test_the_period_is_found_in_the_training_part_alone():
     frame = panel()
     late = frame["ds"] >= 150
     frame.loc[late, "y"] = 50 * np.sin(2 * np.pi * frame["ds"][late] / 7)
-    periods = fit(frame, val_size=150, max_steps=1).models[0].network.filter.periods.values
-    assert periods == (PERIOD, 2 * PERIOD)
+    periods = fit(frame, val_size=150, max_steps=1).models[0].network.periods.values
+    assert periods == (PERIOD,)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +60,9 @@ def test_the_period_is_found_in_the_training_part_alone():
 )
 def test_every_scaler(cls, scaler):
     assert mae(backtest(panel(), cls, scaler_type=scaler)) < 1.4 * NOISE_FLOOR
-    # These two scale a covariate of three values differently from window to window.
-    longer = {"input_size": 16, "max_steps": 150} if scaler in ("robust", "invariant") else {}
+    # These two scale a covariate of two values differently from window to window.
+    longer = {"input_size": 16, "max_steps": 250} if scaler in ("robust", "invariant") else {}
+    longer = longer if cls.MULTIVARIATE else {}
     assert learning_error(cls, scaler_type=scaler, **longer) < LEARNED
 
 
@@ -70,7 +71,7 @@ def test_every_scaler(cls, scaler):
     [
         {"derivative": "wavelet"},
         {"segment_length": 1, "n_layers": 2},
-        {"patch_length": 5},
+        {"hidden_size": 8, "head_size": 32},
         {"backend": "reference", "max_steps": 3},
         {"optimizer": torch.optim.SGD, "optimizer_kwargs": {"momentum": 0.9}},
     ],
@@ -78,7 +79,7 @@ def test_every_scaler(cls, scaler):
 )
 def test_options_keep_the_accuracy(settings):
     assert mae(backtest(panel(), **settings)) < 1.4 * NOISE_FLOOR
-    rate = {"learning_rate": 0.1} if "optimizer" in settings else {}
+    rate = {"learning_rate": 0.03} if "optimizer" in settings else {}
     assert learning_error(**settings | LEARNING_FIT | rate) < LEARNED
 
 
@@ -96,7 +97,7 @@ def test_trainer_options_keep_the_accuracy(cls, settings):
 
 def test_the_seed_decides_every_bit(cls):
     first, again, other = (
-        fit(panel(), cls, random_seed=s).predict()["forecast"] for s in (1, 1, 2)
+        backtest(rectified_panel(), cls, random_seed=s, **LEARNING)["forecast"] for s in (1, 1, 2)
     )
     assert first.equals(again)
     assert not first.equals(other)
@@ -119,7 +120,7 @@ def test_cross_validation_with_refits(cls, refit):
     forecaster = NeuralForecast(models=[model(cls, max_steps=5)], freq=1)
     result = forecaster.cross_validation(panel(), n_windows=3, step_size=H, refit=refit)
     assert mae(result) < 1.5 * NOISE_FLOOR
-    forecaster = NeuralForecast(models=[model(cls, **LEARNING | {"max_steps": 40})], freq=1)
+    forecaster = NeuralForecast(models=[model(cls, **LEARNING)], freq=1)
     result = forecaster.cross_validation(rectified_panel(), n_windows=3, refit=refit)
     assert mae(result) < LEARNED
 
@@ -185,4 +186,5 @@ def test_the_hosts_training_arguments_are_honoured(settings, optimizer, last_rat
 
     fit(panel(), Watched, max_steps=4, learning_rate=1e-3, **settings)
     assert type(used[0]) is optimizer
-    assert used[0].param_groups[0]["lr"] == pytest.approx(last_rate)
+    group = used[0].param_groups[0]  # the pretrained weights start from a share of the rate
+    assert group["lr"] / group["initial_lr"] == pytest.approx(last_rate / 1e-3)

@@ -6,7 +6,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import DistributionLoss
 from neuralforecast.utils import PredictionIntervals
 
-from koss_plugins import prepare_frame
+from koss_plugins import TimePro, prepare_frame
 from koss_plugins.insight import describe
 from koss_plugins.networks.monitor import DivergenceError
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
@@ -136,20 +136,18 @@ def test_a_window_with_no_observation_is_refused(cls):
     assert forecaster.predict(frame).query("unique_id == 2")["forecast"].between(19, 21).all()
 
 
-@pytest.fixture(scope="module")
-def trained_on_clean_data():
-    return fit(panel(steps=600), max_steps=200)
-
-
-def test_a_spike_is_rejected_although_training_had_none(trained_on_clean_data):
+def test_a_spike_is_rejected_although_training_had_none():
+    """The two spikes share a phase, so the window must hold more than three cycles."""
     frame = panel(steps=600)
+    trained_on_clean_data = fit(frame, input_size=120, max_steps=60)
     spiked = frame.assign(y=frame["y"] + 8 * frame["ds"].isin([570, 594]))
     clean, damaged = (trained_on_clean_data.predict(f)["forecast"] for f in (frame, spiked))
     assert (damaged - clean).abs().max() < 0.1
 
 
-def test_a_level_shift_is_followed(trained_on_clean_data):
+def test_a_level_shift_is_followed():
     frame = panel(steps=600)
+    trained_on_clean_data = fit(frame, max_steps=200)
     shifted = frame.assign(y=frame["y"] + 8 * (frame["ds"] >= 594))
     table = describe(trained_on_clean_data, shifted)["filter"].query("time >= 596")
     assert (table["filtered"] - table["observed"]).abs().max() < 0.5
@@ -173,6 +171,7 @@ def test_a_recurring_peak_is_kept():
     np.testing.assert_allclose(peaks["forecast"], 8, atol=0.5)
 
 
-def test_a_fit_that_collapses_stops_too():
+def test_a_timepro_fit_that_collapses_stops_too():
+    settings = {"h": 24, "input_size": 48, "num_lr_decays": 1, "max_steps": 60}
     with pytest.raises(DivergenceError, match="Lower learning_rate"):
-        fit(panel(), h=24, input_size=48, learning_rate=0.1, num_lr_decays=1, max_steps=60)
+        fit(panel(), TimePro, learning_rate=0.1, **settings)

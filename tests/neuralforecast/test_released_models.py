@@ -7,10 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MQLoss
 
 import koss_plugins
+from koss_plugins import KOSS, TimePro
+from koss_plugins.deploy import Stream, export
+from koss_plugins.insight import describe
+from koss_plugins.networks import KOSSNetwork
 from koss_plugins.networks.migration import FORMAT_VERSION
 from tests.neuralforecast.helpers import fit, panel
 
@@ -28,28 +33,48 @@ def frame():
     )
 
 
-def forecast(model):
+def holding(model, steps=0):
     forecaster = NeuralForecast(models=[model], freq=1)
-    forecaster.models[0].trainer_kwargs["max_steps"] = 0  # so that `fit` only takes in the data
+    forecaster.models[0].trainer_kwargs["max_steps"] = steps  # with 0, `fit` only takes in the data
     forecaster.fit(frame())
-    return forecaster.predict().iloc[:, 2:].to_numpy()
+    return forecaster
+
+
+def released(cls, version):
+    path = SAVED / f"{cls.__name__}-{version}"
+    return cls.load(str(path.with_suffix(".safetensors"))), np.loadtxt(path.with_suffix(".txt"))
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_released_model_forecasts_as_it_did(cls, version):
-    path = SAVED / f"{cls.__name__}-{version}"
-    found = forecast(cls.load(str(path.with_suffix(".safetensors"))))
-    np.testing.assert_allclose(found, np.loadtxt(path.with_suffix(".txt")), atol=1e-4)
+def test_a_released_model_forecasts_as_it_did_also_when_saved_again(cls, version, tmp_path):
+    model, expected = released(cls, version)
+    model.save(again := str(tmp_path / "again.safetensors"))
+    for loaded in (model, cls.load(again)):
+        np.testing.assert_allclose(holding(loaded).predict().iloc[:, 2:], expected, atol=1e-4)
 
 
-def test_a_model_of_the_first_format_trains_on(cls):
-    model = cls.load(str(SAVED / f"{cls.__name__}-1.safetensors"))
-    model.trainer_kwargs["max_steps"] = 5
-    forecaster = NeuralForecast(models=[model], freq=1)
-    forecaster.fit(frame())
+def test_a_timepro_of_the_first_format_trains_on():
+    model, expected = released(TimePro, 1)
+    forecaster = holding(model, steps=5)
     assert forecaster.models[0].network.head.stretch.weight.any()
-    expected = np.loadtxt(SAVED / f"{cls.__name__}-1.txt")
     np.testing.assert_allclose(forecaster.predict().iloc[:, 2:], expected, atol=0.1)
+
+
+def test_an_earlier_koss_exports_and_a_fit_starts_a_new_network(tmp_path):
+    model, expected = released(KOSS, 3)
+    forecaster = holding(model)
+    layout = export(forecaster, tmp_path / "model.pt")
+    rows = frame().query(f"unique_id == 0 and ds >= {120 - layout.input_size}")
+    y = torch.tensor(rows["y"].where(rows["available_mask"] > 0).to_numpy("f4"))
+    past = torch.tensor(rows[layout.past].to_numpy("f4").T)
+    found = torch.jit.load(tmp_path / "model.pt")(y[None, None], past[None, None])
+    np.testing.assert_allclose(found[0, 0], expected[: layout.horizon], atol=1e-4)
+    for use in (Stream, describe):
+        with pytest.raises(ValueError, match="to stream or describe it, fit it again"):
+            use(forecaster)
+    refitted = holding(model, steps=5)
+    assert isinstance(refitted.models[0].network, KOSSNetwork)
+    np.testing.assert_allclose(refitted.predict().iloc[:, 2], expected[:, 0], atol=1)
 
 
 if __name__ == "__main__":

@@ -80,10 +80,8 @@ def test_a_reloaded_model_trains_on_from_its_weights(tmp_path):
     fit(panel()).save(str(tmp_path), overwrite=True)
     forecaster = NeuralForecast.load(str(tmp_path))
     network = forecaster.models[0].network
-    before = network.head.typical_error.clone()
     forecaster.fit(panel(noise=1.0))
     assert network.steps_trained == 40
-    assert torch.equal(network.head.typical_error, before)
 
 
 def test_a_later_format_is_refused():

@@ -43,7 +43,7 @@ def test_cross_validation_past_the_models_horizon(cls):
     result = forecaster.cross_validation(panel(), n_windows=2, h=2 * H + 1, refit=True)
     assert len(result) == 3 * 2 * (2 * H + 1)
     assert mae(result) < 1.4 * NOISE_FLOOR
-    forecaster = NeuralForecast([model(cls, **LEARNING)], freq=1)
+    forecaster = NeuralForecast([model(cls, **LEARNING | {"max_steps": 150})], freq=1)
     result = forecaster.cross_validation(rectified_panel(), n_windows=1, h=2 * H + 1, refit=True)
     assert mae(result) < LEARNED
 

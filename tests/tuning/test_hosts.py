@@ -10,7 +10,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MQLoss
 from ray import tune as ray_tune
 
-from koss_plugins import KOSS, AutoKOSS, AutoTimePro, KOSSModel, TimePro
+from koss_plugins import AutoKOSS, AutoTimePro, KOSSModel, TimePro
 from koss_plugins.tuning import tune
 from tests.darts import helpers as in_darts
 from tests.neuralforecast.helpers import QUIET, fit, mae, panel
@@ -89,13 +89,15 @@ def test_an_auto_model_on_optuna(cls, tmp_path):
     assert NeuralForecast.load(str(tmp_path)).predict().equals(forecast)
 
 
-def test_the_default_lookback_fits_a_short_series(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("auto", "lookback"), [(AutoKOSS, 2048), (AutoTimePro, 18)])
+def test_the_default_lookback_fits_a_short_series(auto, lookback, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    forecaster = NeuralForecast([AutoKOSS(h=12, num_samples=1, backend="optuna")], freq=1)
-    monkeypatch.setitem(KOSS.__init__.__kwdefaults__, "max_steps", 5)
+    width = {"n_series": 3} if auto is AutoTimePro else {}
+    forecaster = NeuralForecast([auto(h=12, num_samples=1, backend="optuna", **width)], freq=1)
+    monkeypatch.setitem(auto.model_class.__init__.__kwdefaults__, "max_steps", 5)
     forecaster.fit(panel(steps=60))
-    assert forecaster.models[0].model.input_size == 18
-    assert mae(forecaster.predict().merge(panel(steps=72, noise=0)), "AutoKOSS") < 0.1
+    assert forecaster.models[0].model.input_size == lookback
+    assert mae(forecaster.predict().merge(panel(steps=72, noise=0)), auto.__name__) < 0.1
 
 
 def test_on_optuna_a_failure_ends_the_search_only_if_all_fail():

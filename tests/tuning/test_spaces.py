@@ -73,6 +73,8 @@ def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
     def step(corner, windows):
         size = corner.pop("input_size")
         network = cls.config_class(**corner).build(Shapes(size, 2, series=series))
+        if not cls.MULTIVARIATE:  # its batch counts origins, and each may scan 16 values
+            windows = min(windows, max(6, 16 * windows // size))
         values = torch.randn(windows, series, size)
         forecast = network(Window(values, values < 9))
         (forecast.location.sum() + forecast.penalty).backward()

@@ -22,7 +22,8 @@ def linear_scan(
     two precisions, and the running state is at least float32.
     """
     check_sequence("b", b, "batch, time, ...", b.ndim >= 2)
-    if a.shape != b.shape and a.ndim <= b.ndim:
+    # Ranks first: comparing unlike axes would tie an exported graph to its batch size.
+    if a.ndim < b.ndim or (a.ndim == b.ndim and a.shape != b.shape):
         sizes = zip(reversed(a.shape), reversed(b.shape), strict=False)
         a = a.expand_as(b) if all(size in (1, full) for size, full in sizes) else a
     check_tensor("a", a, b.shape, b)
@@ -35,5 +36,6 @@ def linear_scan(
     dtype = torch.promote_types(a.dtype, b.dtype)
     inputs = cast([a, b, h0], state_dtype(dtype))
     if chosen == "reference":
-        return reference.linear_scan(*inputs).to(dtype)
+        scan = reference.linear_scan if backend == "reference" else reference.by_doubling
+        return scan(*inputs).to(dtype)
     return run_kernel("linear_scan", chosen, inputs)[0].to(dtype)

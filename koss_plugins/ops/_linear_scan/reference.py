@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from koss_plugins._shapes import Float
 
@@ -17,3 +18,13 @@ def linear_scan(
         h = a_t * h + b_t
         states.append(h)
     return torch.stack(states, dim=1)
+
+
+def by_doubling(a: Tensor, b: Tensor, h0: Tensor | None) -> Tensor:
+    """The same in about log2(time) rounds, which keeps an exported graph small."""
+    if h0 is not None:
+        b = torch.cat([a[:, :1] * h0[:, None] + b[:, :1], b[:, 1:]], dim=1)
+    for round in range((int(b.shape[1]) - 1).bit_length()):
+        earlier = (*[0, 0] * (b.ndim - 2), 2**round, -(2**round))
+        a, b = a * pad(a, earlier), b.addcmul(a, pad(b, earlier))
+    return b

@@ -1,0 +1,155 @@
+"""Driving a `training.Fit` from the host's trainer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import torch
+from neuralforecast.common._scalers import TemporalNorm
+from neuralforecast.tsdataset import TimeSeriesLoader
+from torch import Tensor
+from torch.utils.data import Subset
+
+from koss_plugins._saved.koss import network_for
+from koss_plugins.adapters.limits import SAMPLE_POINTS
+from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
+from koss_plugins.adapters.neuralforecast.outputs import criterion, needs_whole_horizon
+from koss_plugins.networks.filtering import LONGEST_HISTORY, FilterNetwork
+from koss_plugins.training import Fit, Panel, Sampler
+
+
+def training_values(dataset: Any, held_out: int) -> int:
+    """A dataset of files knows only its longest series."""
+    rows = dataset.indptr[-1] if hasattr(dataset, "indptr") else len(dataset) * dataset.max_size
+    return max(0, int(rows) - len(dataset) * held_out)
+
+
+class OriginTraining(NeuralForecastAdapter):
+    host_defaults: ClassVar[dict[str, Any]] = {"batch_size": 128, "start_padding_enabled": True}
+    val_check_steps: int
+    valid_batch_size: int
+    _run: Fit | None = None
+
+    def __init__(self, input_size: int | None, **arguments: Any) -> None:
+        super().__init__(
+            input_size=LONGEST_HISTORY if input_size is None else input_size, **arguments
+        )
+        self._use(self.network)
+
+    def _use(self, network: Any) -> None:
+        """The filters need raw values. A network of an earlier format keeps its scaler."""
+        self.network, is_current = network, isinstance(network, FilterNetwork)
+        timed = [*self.hist_exog_list, *self.futr_exog_list]
+        features = 1 + sum(name not in self.cat_exog_list for name in timed)
+        kind = "identity" if is_current else self.hparams.get("scaler_type", "identity")
+        self.scaler = TemporalNorm(kind, dim=1, num_features=features)
+        # A category keeps its random code, or the regression's coefficients would go stale.
+        for name in ("hist", "futr", "stat"):
+            getattr(self, f"{name}_cat_embeddings").requires_grad_(False)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._use(network_for(state_dict, f"{prefix}network.", self.network))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def fit(
+        self, dataset: Any, val_size: int = 0, test_size: int = 0, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.recipe.max_steps is None:
+            steps = self.recipe.steps_for(training_values(dataset, val_size + test_size))
+            self.max_steps = self.trainer_kwargs["max_steps"] = steps
+            if self.num_lr_decays > 0:
+                self.lr_decay_steps = max(steps // self.num_lr_decays, 1)
+        self.val_check_steps = min(self.val_check_steps or 100, self.max_steps)
+        if self.trainer_kwargs["max_steps"] and not isinstance(self.network, FilterNetwork):
+            self._use(self.network_config.build(self.network.shapes))
+        try:
+            with self._bounded_batches(dataset, val_size, self.step_size):
+                return super().fit(dataset, val_size, test_size, *args, **kwargs)
+        finally:
+            self._run = None
+
+    def predict(
+        self, dataset: Any, test_size: Any = None, step_size: int = 1, *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._bounded_batches(dataset, self.test_size, step_size):
+            return super().predict(dataset, test_size, step_size, *args, **kwargs)
+
+    @contextmanager
+    def _bounded_batches(self, dataset: Any, steps: int, stride: int) -> Iterator[None]:
+        """The host copies every window of a batch of series, and ours can be long."""
+        windows, asked = 1 + max(0, steps - self.h) // stride, self.valid_batch_size
+        points = windows * (self.input_size + self.h) * len(dataset.temporal_cols)
+        self.valid_batch_size = max(1, min(asked, SAMPLE_POINTS // points))
+        try:
+            yield
+        finally:
+            self.valid_batch_size = asked
+
+    def on_fit_start(self) -> None:
+        """A fit of no steps leaves a trained network as it is."""
+        super().on_fit_start()
+        self.train()
+        network, steps = self.network, self.trainer.max_steps
+        if not isinstance(network, FilterNetwork) or (network.steps_trained and not steps):
+            return
+        sampler = Sampler(
+            horizon=self.h,
+            lookback=self.input_size,
+            origins=self.windows_batch_size,
+            whole_horizon=needs_whole_horizon(self.loss),
+            stride=self.step_size,
+            least_observed=(self.min_insample_fraction, self.min_outsample_fraction),
+        )
+        self._run = Fit(self, network, self._sample(), sampler, criterion(self.loss))
+        self._run.begin(steps, self.random_seed + self.global_rank)
+
+    def training_step(self, batch: dict[str, Any], batch_idx: int) -> Tensor:
+        assert self._run is not None
+        step = self._run.take_step(self._panel(batch))
+        loss = step.loss.item()
+        self.log("train_loss", loss, batch_size=len(step.draw.target), prog_bar=True, on_epoch=True)
+        self.train_trajectories.append((self.global_step, loss))
+        return step.loss
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        assert self._run is not None
+        self._run.after_update(self.global_step)
+        if self._run.share == 0 and self.recipe.max_steps is None:
+            self.trainer.should_stop = True
+
+    def _sample(self) -> Panel:
+        dataset = self.trainer.datamodule.dataset
+        most = max(1, SAMPLE_POINTS // (len(dataset.temporal_cols) * dataset.max_size))
+        chosen = (
+            torch.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().long().tolist()
+        )
+        (batch,) = TimeSeriesLoader(Subset(dataset, chosen), batch_size=len(chosen))
+        return self._panel(self.transfer_batch_to_device(batch, self.device, 0))
+
+    def _panel(self, batch: dict[str, Any]) -> Panel:
+        """The training part of a batch of series."""
+        columns, held_out = batch["temporal_cols"], self.val_size + self.test_size
+        temporal = batch["temporal"][..., : -held_out or None].mT
+        mask = temporal[..., [columns.get_loc("available_mask")]] > 0
+        temporal = torch.where(mask, temporal, 0)
+
+        def covariates(kind: str, x: Any, columns: Any) -> Tensor | None:
+            if not (names := getattr(self, f"{kind}_exog_list")):
+                return None
+            categories = (
+                getattr(self, f"{kind}_cat_exog_list"),
+                getattr(self, f"{kind}_cat_embeddings"),
+            )
+            x = self._embed_stream(x[..., columns.get_indexer(names)], names, *categories)
+            return x if kind == "stat" else torch.where(mask, x, torch.nan)
+
+        whole = {
+            "insample_y": temporal[..., [batch["y_idx"]]],
+            "insample_mask": mask,
+            "hist_exog": covariates("hist", temporal, columns),
+            "futr_exog": covariates("futr", temporal, columns),
+            "stat_exog": covariates("stat", batch.get("static"), batch.get("static_cols")),
+        }
+        if "sample_weight" not in columns:
+            return Panel(self._to_window(whole))
+        return Panel(self._to_window(whole), temporal[..., [columns.get_loc("sample_weight")]].mT)

@@ -1,0 +1,1 @@
+"""The networks of earlier saved formats, frozen. They only forecast."""

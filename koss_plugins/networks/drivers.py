@@ -1,0 +1,139 @@
+"""Covariates: a regression for what little data can tell, and a small network for the rest."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from koss_plugins._shapes import Float
+from koss_plugins.layers.filters import Ahead
+from koss_plugins.layers.innovations import squash
+from koss_plugins.layers.normalisation import standardise
+from koss_plugins.layers.regression import Regression
+from koss_plugins.layers.time_axis import at
+from koss_plugins.networks.rows import Rows
+from koss_plugins.networks.window import Shapes
+from koss_plugins.ops import Backend
+
+_WIDTH, _VIEWS = 48, 4
+_REACH = 3.0  # times its range in training; a covariate beyond that counts as lying there
+
+
+class Standardiser(nn.Module):
+    """Scales each feature as it was in training. NaN stands for missing, and becomes the mean."""
+
+    shift: Tensor
+    scale: Tensor
+    limit: Tensor
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.register_buffer("shift", torch.zeros(features))
+        self.register_buffer("scale", torch.ones(features))
+        self.register_buffer("limit", torch.zeros(features))
+
+    def calibrate(self, x: Float[Tensor, "*batch features"] | None) -> None:
+        if x is not None:
+            pooled = x.flatten(0, -2).T
+            found = standardise(pooled, ~pooled.isnan())
+            self.shift.copy_(found.shift[:, 0])
+            self.scale.copy_(found.scale[:, 0])
+            # Nothing can be learned about a feature that never varied, so it is kept out.
+            self.limit.copy_(_REACH * found.values.abs().amax(-1) * ~found.is_flat[:, 0])
+
+    def forward(self, x: Float[Tensor, "*batch features"]) -> Float[Tensor, "*batch features"]:
+        z = (torch.where(x.isnan(), 0, x - self.shift) / self.scale).to(self.scale.dtype)
+        return z.maximum(-self.limit).minimum(self.limit)
+
+
+class Timed(NamedTuple):
+    """Standardised covariates on the target's time axis."""
+
+    past: Float[Tensor, "rows time past_features"] | None
+    future: Float[Tensor, "rows time+horizon future_features"] | None
+    delays: Tensor
+    persistence: Tensor
+
+    def so_far(self, rows: Rows) -> Float[Tensor, "rows time features"]:
+        steps = torch.arange(rows.mask.shape[1], device=rows.mask.device)
+        return self.at(steps.expand(rows.mask.shape[0], -1))
+
+    def at(self, steps: Tensor, origins: Tensor | None = None) -> Float[Tensor, "*steps features"]:
+        """A past covariate acts after its delay. Where that lies past the origin, it fades."""
+        found = [] if self.future is None else [at(self.future, steps)]
+        if self.past is not None:
+            source = steps[..., None] - self.delays
+            known = source if origins is None else source.minimum(origins[..., None])
+            index = known.clamp(0, self.past.shape[1] - 1).flatten(1, -2)
+            values = self.past.gather(1, index).view_as(source) * (source >= 0)
+            found.append(values * self.persistence ** (source - known))
+        return torch.cat(found, -1)
+
+
+class Drivers(nn.Module):
+    delays: Tensor
+    persistence: Tensor
+
+    def __init__(self, shapes: Shapes, width: int, backend: Backend) -> None:
+        super().__init__()
+        self.past = Standardiser(shapes.past_features)
+        self.future = Standardiser(shapes.future_features)
+        self.static = Standardiser(shapes.static_features)
+        self.register_buffer("delays", torch.ones(shapes.past_features, dtype=torch.int64))
+        self.register_buffer("persistence", torch.ones(shapes.past_features))
+        timed = shapes.past_features + shapes.future_features
+        self.regression = Regression(timed, backend) if timed else None
+        features = _VIEWS * timed + shapes.static_features
+        self.hidden = nn.Linear(features + 1, _WIDTH)
+        self.outputs = nn.Linear(_WIDTH + features, 1 + width, bias=False)
+        with torch.no_grad():
+            self.hidden.weight.mul_(3)  # into the bend, which gives interactions from the start
+            self.outputs.weight.zero_()
+
+    def timed(self, rows: Rows) -> Timed:
+        past = None if rows.past is None else self.past(rows.past)
+        future = None if rows.future is None else self.future(rows.future)
+        return Timed(past, future, self.delays, self.persistence)
+
+    def calibrate(self, rows: Rows, longest_delay: int) -> None:
+        """The scales, and the delay at which a past covariate's changes best fit the target's."""
+        for scaler, x in zip((self.past, self.future, self.static), rows[3:6], strict=True):
+            scaler.calibrate(x)
+        if rows.past is None or rows.past.shape[1] < 3:
+            return
+        z, pairs = self.past(rows.past).mT, (rows.mask[:, 1:] & rows.mask[:, :-1]).mT
+        target = standardise(rows.values.mT.diff(), pairs).values.clamp(-4, 4).to(z.dtype)
+        size = 2 * z.shape[-1]
+        spectra = torch.fft.rfft(target, size) * torch.fft.rfft(z.diff() * pairs, size).conj()
+        agreement = torch.fft.irfft(spectra, size)[..., 1 : 1 + min(longest_delay, size // 4)]
+        self.delays.copy_(1 + agreement.square().sum(0).argmax(-1))
+        products = (z[..., 1:] * z[..., :-1] * pairs).sum((0, 2))
+        self.persistence.copy_((products / (z.square().sum((0, 2)) + 1e-9)).clamp(0.01, 1.0))
+
+    def without_effects(self, rows: Rows, timed: Timed, ahead: Ahead) -> tuple[Tensor, ...]:
+        """The values less the regression's effects, and the shift and factor of the steps ahead."""
+        assert self.regression is not None
+        terms = self.regression.terms(timed.so_far(rows))
+        effects = self.regression(rows.values, terms, rows.mask)
+        shift, factor = effects.split(effects.of(terms))
+        coming = self.regression.terms(timed.at(ahead.origins + ahead.steps, ahead.origins))
+        return (rows.values - shift) / factor, *effects.split(effects.of(coming, ahead))
+
+    def forward(
+        self, rows: Rows, timed: Timed, ahead: Ahead, periods: Sequence[int]
+    ) -> Float[Tensor, "rows origins steps 1+width"]:
+        """A move of the forecast in units of its spread, and an input to the decoder."""
+        origins, features = ahead.origins, []
+        if self.regression is not None:
+            steps = origins + ahead.steps
+            period = periods[0] if periods else 2
+            others = origins, steps - 1, steps - period * ahead.cycles(period)
+            now = timed.at(steps, origins)
+            features = [now, *(now - timed.at(other, origins) for other in others)]
+        if rows.static is not None:
+            features.append(self.static(rows.static)[:, None, None].expand(*ahead.steps.shape, -1))
+        x = squash(torch.cat(features, -1))
+        hidden = silu(self.hidden(torch.cat([x, ahead.steps[..., None].to(x).log()], -1)))
+        return self.outputs(torch.cat([hidden, x], -1))
