@@ -29,14 +29,17 @@ def seasonal_naive(task: Task, frame: pd.DataFrame) -> np.ndarray:
 
 
 def auto_ets(task: Task, frame: pd.DataFrame) -> np.ndarray:
-    """Fitted before a series' first window, and run forward to the later ones."""
+    """Fitted afresh for each window, as its starting states belong to one stretch of history."""
     from statsforecast.models import AutoETS
 
     # It estimates a starting value for each step of the season, which is too slow for long ones.
-    model, forecasts = AutoETS(task.season if task.season <= 48 else 1), []
-    for number, y in enumerate(_histories(task, frame)):
-        if number % task.windows == 0:
-            forecasts.append(model.fit(y).predict(task.h, level=_LEVELS))
-        else:
-            forecasts.append(model.forward(y, task.h, level=_LEVELS))
-    return np.stack([_quantiles(forecast) for forecast in forecasts])
+    season = task.season if task.season <= 48 else 1
+
+    def forecast(y: np.ndarray) -> np.ndarray:
+        found = _quantiles(AutoETS(season).forecast(y, task.h, level=_LEVELS))
+        if np.ptp(found) <= 10 * np.abs(y).max():
+            return found
+        # The intervals of multiplicative errors can explode, and a user would see that.
+        return _quantiles(AutoETS(season, model="AZZ").forecast(y, task.h, level=_LEVELS))
+
+    return np.stack([forecast(y) for y in _histories(task, frame)])
