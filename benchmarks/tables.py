@@ -53,7 +53,7 @@ def standard(options: argparse.Namespace) -> None:
 
 
 def damage(options: argparse.Namespace) -> None:
-    models = [*OURS, "KOSS(gain_bounds=(1, 1))", "NHITS", "PatchTST", "XLinear"]
+    models = [*OURS, "NHITS", "PatchTST", "XLinear"]
     rows = run(options, models, ["traffic_20", "ETTh1", "epf_DE"], ["clean", "gaps", "spikes"])
     errors = rows.pivot_table("test_mae", ["task", "damage"], "model", sort=False)
     rise = errors / errors.xs("clean", level="damage") - 1

@@ -1,4 +1,4 @@
-"""Predicting an aircraft's next plot: KOSS, a tuned Kalman filter, and an LSTM of KOSS's size.
+"""Predicting an aircraft's next plot: KOSS, a tuned Kalman filter, and an LSTM.
 
 python -m benchmarks.tracking --data FOLDER
 """
