@@ -216,7 +216,7 @@ class Fit:
             x: start.distance(f.location for f in trial.forecasts) for x, trial in trials.items()
         }
         error = start.distance(draw.target for draw in start.draws)
-        if not moves[1] < _DIVERGED * max(1, error):
+        if not (trials[1].loss < start.loss or moves[1] < _DIVERGED * max(1, error)):
             raise DivergenceError("the forecasts of held-out values are far outside the data")
         noise = _CAUTION / math.sqrt(self._horizons("held out"))
         return min(
