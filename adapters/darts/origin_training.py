@@ -12,7 +12,6 @@ from koss_plugins.adapters.darts.likelihoods import has_units, to_prediction
 from koss_plugins.adapters.darts.module import DartsModule
 from koss_plugins.adapters.darts.panels import PanelFeed, batch_panel, has_whole_series
 from koss_plugins.adapters.darts.sampling import WindowFeed, calibration_batch
-from koss_plugins.adapters.limits import calibration_windows
 from koss_plugins.networks import Forecast
 from koss_plugins.networks.filtering import LONGEST_HISTORY, FilterNetwork
 from koss_plugins.networks.monitor import FitMonitor
@@ -108,9 +107,7 @@ class OriginTraining(DartsAdapter):
             feed = WindowFeed(
                 stock, batch_size or stock.batch_size, steps if by_steps else None, None
             )
-            width = 2 + shapes.past_features + shapes.future_features
-            most = calibration_windows((shapes.input_size + shapes.horizon) * width, shapes.series)
-            sample = batch_panel(module, calibration_batch(dataset, most))
+            sample = batch_panel(module, calibration_batch(dataset, shapes))
         if steps or not module.network.steps_trained:
             sampler = Sampler(
                 horizon=shapes.horizon,

@@ -17,7 +17,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 from koss_plugins._shapes import Float
+from koss_plugins.adapters.limits import calibration_windows
 from koss_plugins.layers.normalisation import Standardised, standardise
+from koss_plugins.networks import Shapes
 from koss_plugins.networks.objective import magnification
 
 _BY_COMPONENT = ("past_target", "future_target", "sample_weight")
@@ -115,7 +117,9 @@ class WindowFeed(TorchDataModule):
         return DataLoader(windows, self.batch_size, **options)
 
 
-def calibration_batch(windows: Any, most: int) -> TorchTrainingBatch:
+def calibration_batch(windows: Any, shapes: Shapes) -> TorchTrainingBatch:
     """Windows in a random order that every process of a distributed fit agrees on."""
+    width = 2 + shapes.past_features + shapes.future_features
+    most = calibration_windows((shapes.input_size + shapes.horizon) * width, shapes.series)
     drawn = np.random.default_rng(0).choice(len(windows), min(most, len(windows)), replace=False)
     return _batch_collate_fn_train([windows[int(index)] for index in drawn])

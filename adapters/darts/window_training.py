@@ -4,7 +4,6 @@ from typing import Any
 
 from koss_plugins.adapters.darts.base import DartsAdapter
 from koss_plugins.adapters.darts.sampling import WindowFeed, calibration_batch
-from koss_plugins.adapters.limits import calibration_windows
 
 
 class WindowTraining(DartsAdapter):
@@ -12,10 +11,8 @@ class WindowTraining(DartsAdapter):
         """Calibrate on the training part, once. A later `fit` carries on from the weights."""
         shapes, dataset = module.network.shapes, stock.train_dataset
         if not module.network.calibrated:
-            width = 2 + shapes.past_features + shapes.future_features
-            most = calibration_windows((shapes.input_size + shapes.horizon) * width, shapes.series)
             available = len(dataset) * getattr(dataset, "stride", 1) * shapes.series
-            module.calibrate(calibration_batch(dataset, most), available)
+            module.calibrate(calibration_batch(dataset, shapes), available)
         drawn = self.network_config.series_in_step(module.n_targets)
         width = drawn if drawn < module.n_targets and module.has_plain_loss() else None
         batch_size = batch_size or self.recipe.windows_per_step(shapes.series)

@@ -53,9 +53,8 @@ class _Backtest:
         per_row = (pinball(self.target[..., None] - quantiles, KNOTS) * self.weight).sum((1, 2))
         if self.first is None:
             self.first = per_row + self.negligible + 1e-30
-        ratio = (
-            ((per_row + self.negligible) / self.first + 1e-3).log().clamp(max=1)
-        )  # so that no one series decides
+        # Bounded, so that no one series decides.
+        ratio = ((per_row + self.negligible) / self.first + 1e-3).log().clamp(max=1)
         counts = self.weight.sum((1, 2)).sqrt() * (self.first > 1e-12)
         loss = float((ratio * counts).sum() / counts.sum().clamp(min=1e-9))
         return loss if math.isfinite(loss) else math.inf
