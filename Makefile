@@ -4,7 +4,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
-demo: .venv/installed
+demo: .venv/demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
@@ -17,7 +17,9 @@ lint: .venv/installed
 
 # The package itself accepts any torch from 2.11 on. Most of the libraries' files are never imported,
 # so bytecode is written on first use.
-.venv/installed: pyproject.toml
+.venv/demo: EXTRAS := plot
+.venv/installed: EXTRAS := darts,dev,export,plot
+.venv/demo .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[darts,dev,export,plot]"
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[$(EXTRAS)]"
 	touch $@

@@ -13,6 +13,8 @@ SIZE_RULE = f"values must be finite and at most {LARGEST_VALUE:g} in size"
 SAMPLE_POINTS = 2**24
 _SAMPLE_WINDOWS = 16384
 _SERIES_PER_INFERENCE = 1024
+SERIES_PER_BATCH = 128
+"""Of a larger training part, a step draws from so many."""
 
 
 def calibration_windows(points: int, series: int) -> int:

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from koss_plugins._saved.koss import SavedKOSS
+from koss_plugins._saved.windowed import WindowNetwork
 from koss_plugins._shapes import Float
 from koss_plugins.networks import Network, Window
 
@@ -66,9 +66,9 @@ class Standalone(nn.Module):
         return values
 
     def check_is_current(self) -> None:
-        if isinstance(self.network, SavedKOSS):
+        if isinstance(self.network, WindowNetwork):
             raise ValueError(
-                "this KOSS was saved by version 0.3.0 or earlier. It forecasts and exports; to "
+                "this model was saved by version 0.3.0 or earlier. It forecasts and exports; to "
                 "stream or describe it, fit it again"
             )
 

@@ -2,7 +2,8 @@
 
     python -m benchmarks.ablations --data FOLDER
 
-Each variant is pretrained afresh on the same made-up series, and forecasts without training.
+Each variant starts from the shipped weights, makes up for its loss on the same made-up series, and
+forecasts without training on the task.
 """
 
 from functools import partial
@@ -21,7 +22,8 @@ from benchmarks.results import Row, collect, options_parser
 from benchmarks.variants import VARIANTS
 from koss_plugins.networks import KOSSConfig
 from koss_plugins.networks.forecaster import Forecaster
-from koss_plugins.training.pretraining import pretrain
+from koss_plugins.networks.pretrained import pretrained_weights
+from koss_plugins.training.pretraining import KOSS_STAGES, pretrain
 
 DAMAGES = ("clean", "spikes")
 
@@ -36,13 +38,14 @@ def main() -> None:
     parser = options_parser(__doc__, "ablations")
     usual = [name for name in VARIANTS if name != "Mamba"]
     parser.add_argument("--variants", nargs="+", default=usual, choices=usual)
-    parser.add_argument("--steps", type=int, default=1000, help="of pretraining")
+    parser.add_argument("--steps", type=int, default=600, help="of further pretraining")
     options = parser.parse_args()
     folder = field_folder(options.data)
     tasks = [task for task in read_tasks(folder).values() if task.role == "development"]
 
     def score(variant: str, steps: int, seed: int) -> Row:
-        forecaster: Any = pretrain(partial(variant_of, variant), steps, seed)
+        stage, start = KOSS_STAGES[-1]._replace(steps=steps), pretrained_weights("KOSS")
+        forecaster: Any = pretrain(partial(variant_of, variant), [stage], seed, start)
         forecast = partial(neural.ours, "KOSS", seed=seed, forecaster=forecaster, max_steps=0)
         return {
             damage: np.exp(

@@ -113,7 +113,7 @@ def compiled_contests(op: str) -> Iterator[Contest]:
 
 NETWORKS = {
     "KOSS": (KOSSConfig(), 128, Shapes(336, 96)),
-    "TimePro": (TimeProConfig(), 8, Shapes(336, 96, series=862)),
+    "TimePro": (TimeProConfig(), 8, Shapes(336, 96, series=64)),
 }
 
 

@@ -1,13 +1,10 @@
-"""Long horizons, tuned on validation, beside the published figures.
+"""Long horizons, at the defaults, beside the published figures.
 
 python -m benchmarks.horizons --data FOLDER
 """
 
 import argparse
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import koss_plugins
 from benchmarks.accuracy import run
 from benchmarks.measure import markdown
 from benchmarks.results import options_parser
@@ -21,49 +18,8 @@ PUBLISHED = {
     "ETTm1": (0.391, 0.338),
     "weather": (0.251, 0.218),
 }
-# KOSS scans each window by itself. These share no factor with a period, so every phase is scored.
-_KOSS_STRIDES = {"ETTh1": 13, "ETTh2": 13, "ETTm1": 53, "weather": 149}
-_TUNING_HORIZON, _TUNING_STRIDE = 336, 11
-
-
-class Setting(NamedTuple):
-    """Steps, batch and rate are multiples of the model's defaults for eight series."""
-
-    name: str
-    lookback: int
-    steps: float = 0.25
-    batch: int = 1
-    rate: float = 1
-    spectral_loss: float = 0.5
-
-    @property
-    def model(self) -> str:
-        recipe = getattr(koss_plugins, self.name).config_class.recipe
-        arguments = f"max_steps={round(recipe.max_steps * self.steps)}"
-        arguments += f", spectral_loss={self.spectral_loss}"
-        if self.batch != 1:
-            arguments += f", windows_batch_size={recipe.windows_per_step(series=8) * self.batch}"
-        if self.rate != 1:
-            arguments += f", learning_rate={recipe.learning_rate * self.rate:g}"
-        return f"{self.name}({arguments})"
-
-
-CHOICES = {"steps": (0.1, 0.25, 1), "batch": (1, 4), "rate": (1, 0.4), "spectral_loss": (0.5, 1.0)}
-
-
-def tuned(
-    options: argparse.Namespace, dataset: str, horizon: int, starts: Sequence[Setting]
-) -> Setting:
-    """The best of `starts` by validation MSE, and then the best of each of `CHOICES` in turn."""
-
-    def error(setting: Setting) -> float:
-        task = f"{dataset}:{setting.lookback}:{horizon}:{_TUNING_STRIDE}"
-        return run(options, [setting.model], [task], splits="validation")["validation_mse"].mean()
-
-    best = min(starts, key=error)
-    for name, values in CHOICES.items():
-        best = min((best._replace(**{name: value}) for value in values), key=error)
-    return best
+# Each window is scanned by itself. These share no factor with a period, so every phase is scored.
+_STRIDES = {"ETTh1": 13, "ETTh2": 13, "ETTm1": 53, "weather": 149}
 
 
 def row(
@@ -86,17 +42,11 @@ def main() -> None:
     parser.add_argument("--datasets", nargs="+", default=list(PUBLISHED), choices=PUBLISHED)
     parser.add_argument("--models", nargs="+", default=["KOSS", "TimePro"])
     options = parser.parse_args()
-    long = [Setting("TimePro", lookback) for lookback in (336, 720)]
-    rows = [["Data", "Lookback", "Chosen", "MSE by horizon", "Mean MSE / MAE", "Published MSE"]]
-    for contest, starts in enumerate(([Setting("TimePro", 96)], long)):
+    rows = [["Data", "Lookback", "Model", "MSE by horizon", "Mean MSE / MAE", "Published MSE"]]
+    for contest, lookback in enumerate((96, LONGEST_HISTORY)):
         for dataset in options.datasets:
-            published = PUBLISHED[dataset][contest]
-            if "TimePro" in options.models:
-                setting = tuned(options, dataset, _TUNING_HORIZON, starts)
-                rows.append(row(options, dataset, setting.model, setting.lookback, 1, published))
-            if "KOSS" in options.models:  # at its defaults
-                lookback, stride = (96, LONGEST_HISTORY)[contest], _KOSS_STRIDES[dataset]
-                rows.append(row(options, dataset, "KOSS", lookback, stride, published))
+            stride, published = _STRIDES[dataset], PUBLISHED[dataset][contest]
+            rows += [row(options, dataset, x, lookback, stride, published) for x in options.models]
     print(f"\n{markdown(rows)}")
 
 

@@ -11,7 +11,7 @@ from neuralforecast import models as peers
 import koss_plugins
 from benchmarks.data import Dataset, Task
 from benchmarks.fingerprint import Source
-from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
+from benchmarks.lazy_windows import LazyWindows
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
 

@@ -3,8 +3,6 @@
 python -m benchmarks.steps
 """
 
-from dataclasses import replace
-
 import torch
 
 from benchmarks.measure import Step, markdown, seconds
@@ -24,13 +22,8 @@ def calibrated(
     span = torch.arange(shapes.input_size + shapes.horizon)
     y = torch.sin(span * torch.pi / 12) + torch.randn(batch, shapes.series, len(span))
     values, target = y.split([shapes.input_size, shapes.horizon], -1)
-    plain = replace(config, backend="reference").build(shapes)
-    if config.multivariate:
-        plain.calibrate(Window(values, values.isfinite()), target, target.isfinite())
-    else:
-        plain.periods.values = (24,)
     network, values = config.build(shapes).to(device), values.to(device)
-    network.load_state_dict(plain.state_dict())
+    network.periods.values = (24,)
     return network, Window(values, values.isfinite()), target.to(device)
 
 
@@ -41,7 +34,7 @@ def training_step(network: Network, window: Window, target: torch.Tensor, compil
     def step() -> None:
         optimizer.zero_grad()
         forecast = model(window)
-        ((forecast.location - target).abs().mean() + forecast.penalty).backward()
+        (forecast.location - target).abs().mean().backward()
         optimizer.step()
 
     return step

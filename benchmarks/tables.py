@@ -73,8 +73,10 @@ def faults(options: argparse.Namespace) -> None:
 
 
 def timepro(options: argparse.Namespace) -> None:
-    changes = ["variable_branch=False", "time_branch=False", "fusion='concat'", "max_steps=0"]
-    models = ["TimePro", *(f"TimePro({change})" for change in changes)]
+    changes = ["variable_branch=False", "time_branch=False", "fusion='concat'"]
+    # The window map hears the other series too, so it is left out where the states are compared.
+    without_map = ["", *(f", {change}" for change in changes)]
+    models = ["TimePro", *(f"TimePro(window_map=False{change})" for change in without_map)]
     show(cells(run(options, models, ["los_speed", "traffic_20"]), "model", "task"))
 
 

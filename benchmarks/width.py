@@ -10,7 +10,7 @@ from benchmarks.data import TASKS, Dataset
 from benchmarks.measure import Step, markdown, peak_megabytes, seconds
 from benchmarks.models import builder_for, silence_hosts
 
-WINDOWS = 4
+WINDOWS = 1
 
 
 def training_step(name: str, task: str, series: int) -> Step:
@@ -23,8 +23,7 @@ def training_step(name: str, task: str, series: int) -> Step:
     batch |= dict.fromkeys(("hist_exog", "futr_exog", "stat_exog"))
 
     def step() -> None:
-        loss = model(batch).abs().mean()
-        (loss + model._penalty if name == "TimePro" else loss).backward()
+        model(batch).abs().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 

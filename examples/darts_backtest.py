@@ -25,7 +25,7 @@ axes = figure.subplots()
 axes.plot(series.time_index[-72:], series.values()[-72:], "k", label="Observed")
 errors = {}
 for cls in (KOSSModel, TimeProModel):
-    model = cls(input_chunk_length=24, output_chunk_length=12, max_steps=100, random_state=1)
+    model = cls(output_chunk_length=12, random_state=1)
     model.fit(series[:START], verbose=False)
     years = model.historical_forecasts(
         series,

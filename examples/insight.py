@@ -28,14 +28,14 @@ frame = prepare_frame(table.reset_index().melt("ds", var_name="unique_id", value
 
 shared = {"h": 12, "input_size": 96, "max_steps": 150, "logger": False}
 shared |= {"enable_progress_bar": False, "enable_model_summary": False}
-forecaster = NeuralForecast([KOSS(**shared), TimePro(**shared, n_series=3)], freq="h")
+forecaster = NeuralForecast([KOSS(**shared), TimePro(**shared)], freq="h")
 backtest = forecaster.cross_validation(frame, n_windows=200)
 
 latest = frame[frame["ds"] >= hours[960]]
 insights = {
     "koss": describe(forecaster, latest, name="KOSS", series=["bridge"], held_out=211),
     "timepro": describe(forecaster, name="TimePro"),
-    "both": horizon_errors(backtest.merge(frame[["unique_id", "ds", "available_mask"]])),
+    "both": horizon_errors(backtest),
 }
 print("The observations that KOSS distrusted most")
 print(

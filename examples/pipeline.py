@@ -18,7 +18,7 @@ warnings.filterwarnings("ignore", module="pytorch_lightning|neuralforecast|torch
 
 # Some months are absent, as in real data. Without `prepare_frame` the host would close the gaps.
 sales = AirPassengersPanel[["unique_id", "ds", "y"]].drop(index=[30, 31, 77, 200])
-frame = prepare_frame(sales, freq="ME")
+frame = prepare_frame(sales, freq="ME", fill={"y": "previous"})  # NHITS can't take NaN
 frame["summer"] = frame["ds"].dt.month.between(6, 8).astype(float)
 
 shared = {

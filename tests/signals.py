@@ -3,11 +3,14 @@
 import numpy as np
 
 H, INPUT_SIZE, PERIOD = 6, 36, 12
+LONG_INPUT_SIZE = 10 * PERIOD  # the season comes from the window, so errors are then the noise
 NOISE_FLOOR = 0.1 * np.sqrt(2 / np.pi)  # the MAE of a perfect forecast under noise of 0.1
 SHIFTS, SCALES = np.array([[1000.0], [0.0], [-5e4]]), np.array([[1.0], [1e-3], [300.0]])
-# For `rectified`: the bound on the MAE, and a short fit that gets well below it.
+# For `rectified`: the bound on the MAE, and a short fit that gets well below it. The window map
+# would learn the rule too, whatever became of the host's gradients.
 LEARNED = 0.5
-LEARNING_INPUT_SIZE, LEARNING_FIT = 8, {"max_steps": 70, "learning_rate": 0.012}
+LEARNING_INPUT_SIZE = 8
+LEARNING_FIT = {"max_steps": 70, "learning_rate": 0.012, "window_map": False}
 
 
 def season(steps, phase=0):
@@ -17,11 +20,6 @@ def season(steps, phase=0):
 def mixed_scales(steps=6000):
     """(series, time), with noise of one unit of each series' scale."""
     return SHIFTS + SCALES * (3 * season(steps) + np.random.default_rng(0).normal(size=(3, steps)))
-
-
-def lookback_for_noise(cls):
-    """Enough for the errors to be the noise, as KOSS takes the season from its window."""
-    return INPUT_SIZE if cls.config_class.multivariate else 10 * PERIOD
 
 
 def rectified(series=3, steps=300):
@@ -38,6 +36,9 @@ def rectified(series=3, steps=300):
 def unusual_settings(cls):
     """A value other than the default for each argument that both hosts' classes have."""
     shared = {
+        "periods": [3, 12],
+        "bounds": [-50, 50],
+        "window_map": False,
         "hidden_size": 6,
         "state_size": 3,
         "n_layers": 2,
@@ -63,7 +64,6 @@ def unusual_settings(cls):
             "gradient_checkpointing": True,
         }
     return shared | {
-        "periods": [3, 12],
         "omega_cutoff": 0.7,
         "derivative": "wavelet",
         "segment_length": 3,

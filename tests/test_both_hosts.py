@@ -49,7 +49,7 @@ def test_the_same_weights_and_window_give_the_same_forecast(name):
 def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "darts", None)
     monkeypatch.delitem(sys.modules, "koss_plugins.adapters.darts", raising=False)
-    with pytest.raises(ModuleNotFoundError, match=r'pip install "koss-plugins\[darts\]"'):
+    with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[darts\]"'):
         _ = koss_plugins.KOSSModel
 
 

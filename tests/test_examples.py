@@ -39,6 +39,15 @@ def test_the_pipeline(run):
     assert (result["KOSS-lo-80"] < result["KOSS-hi-80"]).all()
 
 
+def test_demand(run):
+    names = run("demand")
+    scores, plan = names["scores"], names["plan"]
+    assert (scores["KOSS"] < scores["last week"]).all()
+    assert scores["inside"].between(0.7, 0.99).all()
+    assert plan.filter(like="KOSS").min(axis=None) >= 0
+    assert names["totals"]["mean"].sum() == pytest.approx(names["totals"]["sold"].sum(), rel=0.07)
+
+
 def test_the_darts_backtest(run):
     assert max(run("darts_backtest")["errors"].values()) < 43  # a tenth of the level
     assert is_png("backtest.png")

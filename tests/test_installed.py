@@ -18,7 +18,7 @@ from neuralforecast import NeuralForecast
 from neuralforecast.utils import AirPassengersDF
 
 assert koss_plugins.adapters.__file__.startswith(sys.argv[1])
-model = TimePro(h=12, input_size=24, n_series=1, max_steps=20, logger=False)
+model = TimePro(h=12, max_steps=20, logger=False)
 result = NeuralForecast(models=[model], freq="ME").cross_validation(AirPassengersDF)
 assert (result["TimePro"] - result["y"]).abs().mean() < 30
 """
@@ -32,7 +32,7 @@ def sources(folder):
     return {path.relative_to(folder) for path in folder.rglob("*.py")}
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.parametrize("route", ["wheel", "git", "no links"])
 def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("koss_plugins", *LINKED):
@@ -44,7 +44,12 @@ def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
         (sys.executable, "-m", "pip"),
         ("--no-deps", "--no-build-isolation", "--no-index"),
     )
-    if route == "wheel":
+    if route == "no links":  # as git checks them out on Windows
+        for link in (source / "koss_plugins" / folder for folder in LINKED):
+            link.unlink()
+            link.write_text(f"../{link.name}")
+        package = source
+    elif route == "wheel":
         run(*pip, "wheel", *offline, source, cwd=tmp_path)
         (package,) = tmp_path.glob("*.whl")
     else:
@@ -56,7 +61,8 @@ def test_an_installed_copy_is_whole_and_runs(route, tmp_path):
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"koss_plugins"}
     assert (site / "koss_plugins/py.typed").exists()
+    assert len(list(site.glob("koss_plugins/networks/weights/*.pt"))) == 2
     linked = {folder / path for folder in LINKED for path in sources(ROOT / folder)}
     assert sources(site / "koss_plugins") == sources(ROOT / "koss_plugins") | linked
-    if route == "wheel":  # the other route has just been shown to hold the same files
+    if route == "wheel":  # the other routes have just been shown to hold the same files
         run(sys.executable, "-c", MAIN_JOB, site, cwd=tmp_path)

@@ -9,8 +9,8 @@ from neuralforecast.losses.pytorch import MAE, MSE
 
 import koss_plugins
 from koss_plugins import KOSS, TimePro, TimeProModel
-from koss_plugins.networks.objective import spectral_term
 from koss_plugins.networks.timepro import TimeProNetwork
+from koss_plugins.training.objective import _spectral_term
 from tests.darts import helpers as in_darts
 from tests.neuralforecast import helpers as in_neuralforecast
 from tests.signals import INPUT_SIZE, LEARNED, NOISE_FLOOR, H, season
@@ -20,8 +20,8 @@ def test_the_spectral_term_moves_only_the_gradient_and_at_any_scale():
     torch.manual_seed(0)
     errors, gradients = torch.randn(3, 7, 2, requires_grad=True), []
     for scale in (1e-9, 1, 1e12, 0):
-        term = spectral_term(scale * errors)
-        assert term == 0
+        term = _spectral_term(scale * errors)
+        assert term.item() == pytest.approx(0, abs=1e-6)
         gradients += torch.autograd.grad(term, errors)
     assert gradients[1].any()
     torch.testing.assert_close(gradients[:3], [gradients[1]] * 3)
@@ -54,14 +54,8 @@ def test_the_spectral_loss_applies_to_the_absolute_error_alone(name, forecast, a
     assert np.array_equal(plain, spectral) != absolute
 
 
-def test_a_horizon_step_without_weight_is_not_trained():
-    loss = MAE(horizon_weight=np.array([1.0] * (H - 1) + [0.0]))
-    fitted = in_neuralforecast.fit(in_neuralforecast.panel(), TimePro, max_steps=1, loss=loss)
-    moved = fitted.models[0].network.head.output.bias != 0
-    assert moved.tolist() == [True] * (H - 1) + [False]
-
-
-def test_koss_gives_a_loss_that_weighs_its_steps_every_step_in_order():
+@pytest.mark.parametrize("cls", [KOSS, TimePro])
+def test_a_loss_that_weighs_its_steps_gets_every_step_in_order(cls):
     seen = []
 
     class Watched(MAE):
@@ -70,7 +64,9 @@ def test_koss_gives_a_loss_that_weighs_its_steps_every_step_in_order():
             return super().__call__(y, y_hat, mask, y_insample)
 
     frame = in_neuralforecast.long_frame(y=np.arange(300.0)[None])
-    in_neuralforecast.fit(frame, h=20, max_steps=2, loss=Watched(horizon_weight=np.arange(20.0)))
+    in_neuralforecast.fit(
+        frame, cls, h=20, max_steps=2, loss=Watched(horizon_weight=np.arange(20.0))
+    )
     rises = torch.cat(seen)
     assert rises.shape[1] == 19
     torch.testing.assert_close(rises, rises[:, :1].expand_as(rises), rtol=1e-3, atol=0)
@@ -83,12 +79,12 @@ def test_a_wide_panel_trains_on_random_series_and_forecasts_all(host, monkeypatc
     y = 10 * ids[:, None] + season(206, ids[:, None])
     y += 0.1 * np.random.default_rng(0).normal(size=y.shape)
 
-    def watched(network, window):
+    def watched(network, window, ahead=None):
         if network.training:
             level = window.values.nansum(-1) / window.mask.sum(-1)
             assert (level / 10).round().equal(window.static[..., 0])
             seen.append(window.static[..., 0])
-        return forward(network, window)
+        return forward(network, window, ahead)
 
     monkeypatch.setattr(TimeProNetwork, "forward", watched)
     static = pd.DataFrame({"id": ids * 1.0})

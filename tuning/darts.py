@@ -13,7 +13,7 @@ from ray.tune.search.sample import Domain
 from koss_plugins.adapters.darts.base import DartsAdapter
 from koss_plugins.networks.validation import check_integer
 from koss_plugins.tuning.report import ProgressBar, plot_stages, trial_table
-from koss_plugins.tuning.search import Options, Reporter, run_search
+from koss_plugins.tuning.search import Options, Reporter, run_search, trial_devices
 from koss_plugins.tuning.spaces import defaults, search_space, stages
 from koss_plugins.tuning.staging import StagedSampler
 
@@ -48,6 +48,7 @@ def _backtest_score(config: dict[str, Any], job: _Job, reporter: Reporter) -> fl
     settings = copy.deepcopy(job.settings) | config
     trainer = settings.get("pl_trainer_kwargs") or {}
     trainer |= {"callbacks": [*trainer.get("callbacks", ()), reporter], "num_sanity_val_steps": 0}
+    trainer |= trial_devices()
     # Trials would overwrite each other's files.
     apart = {"pl_trainer_kwargs": trainer, "save_checkpoints": False, "log_tensorboard": False}
     model = job.cls(**settings | apart)
@@ -128,7 +129,7 @@ def tune(
     covariates = {k: _as_list(x, len(targets)) for k, x in given.items() if x is not None}
     ahead, shortest = model.output_chunk_shift + model.output_chunk_length, min(map(len, targets))
     val_size = max(ahead, shortest // 5) if val_size is None else val_size
-    if not ahead <= val_size <= shortest - ahead - model.input_chunk_length:
+    if not ahead <= val_size <= shortest - ahead - model.min_input_chunk_length:
         raise ValueError(
             f"val_size must hold a forecast ({ahead} steps) and leave the shortest series "
             f"({shortest} steps) a window to train on, got {val_size}"
@@ -137,7 +138,7 @@ def tune(
     cls, width = type(model), targets[0].n_components
     if space is None:
         history = [part for one in targets for part in one.values(copy=False)[:-val_size].T]
-        size = model.input_chunk_length
+        size = model.model_params.get("input_chunk_length")
         space = search_space(cls, size, n_series=width, history=history, optional=optional)
     settings = model.model_params.copy()
     if settings.get("random_state") is None:

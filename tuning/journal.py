@@ -32,8 +32,9 @@ class Journal(tune.Callback):
         self.running: dict[str, list[dict[str, Any]]] = {}
 
     def read(self) -> dict[str, list[dict[str, Any]]]:
+        """On an object store a folder exists only once it holds a file."""
         ended = {}
-        for entry in self.files.get_file_info(FileSelector(self.folder)):
+        for entry in self.files.get_file_info(FileSelector(self.folder, allow_not_found=True)):
             # A file that the kill cut short is a trial to run again.
             with self.files.open_input_stream(entry.path) as file, contextlib.suppress(ValueError):
                 ended[entry.base_name] = json.loads(file.read())

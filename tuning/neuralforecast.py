@@ -17,10 +17,11 @@ from torch import nn
 from koss_plugins.adapters.neuralforecast import KOSS, TimePro
 from koss_plugins.adapters.neuralforecast.caller import with_unscaled_controls
 from koss_plugins.adapters.neuralforecast.data_checks import rows_ahead
-from koss_plugins.adapters.neuralforecast.origin_training import training_values
+from koss_plugins.adapters.neuralforecast.training import training_values
 from koss_plugins.adapters.signatures import named_arguments
+from koss_plugins.networks.filtering import LONGEST_HISTORY
 from koss_plugins.networks.validation import check_integer
-from koss_plugins.tuning.search import CHECKS, Options, Reporter, run_search
+from koss_plugins.tuning.search import CHECKS, Options, Reporter, run_search, trial_devices
 from koss_plugins.tuning.spaces import (
     UnseenLags,
     defaults,
@@ -31,7 +32,6 @@ from koss_plugins.tuning.spaces import (
 )
 from koss_plugins.tuning.staging import StagedSampler
 
-_LOOKBACK_IN_HORIZONS = 4
 _QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
 
 
@@ -41,7 +41,7 @@ def _validation_loss(config: dict[str, Any], data: tuple[Any, ...], reporter: Re
     if steps is None:
         steps = cls.config_class.recipe.steps_for(training_values(dataset, val_size + test_size))
     settings = {"val_check_steps": max(1, steps // CHECKS), "num_sanity_val_steps": 0}
-    settings |= copy.deepcopy(config) | _QUIET
+    settings |= copy.deepcopy(config) | _QUIET | trial_devices()
     settings["callbacks"] = [*settings.get("callbacks", ()), reporter]
     model = cls(**settings).fit(dataset, val_size=val_size, test_size=test_size)
     restores_best = model.early_stop_patience_steps > 0
@@ -49,6 +49,8 @@ def _validation_loss(config: dict[str, Any], data: tuple[Any, ...], reporter: Re
 
 
 def _without_test_part(dataset: Any, test_size: int) -> Any:
+    if not test_size:  # a dataset of files has none
+        return dataset
     blanked = copy.copy(dataset)
     blanked.temporal = dataset.temporal.masked_fill(rows_ahead(dataset, test_size)[:, None], 0)
     return blanked
@@ -97,13 +99,17 @@ class StagedAuto(BaseAuto):
 
     @classmethod
     def get_default_config(cls, h: int, backend: str, n_series: int | None = None) -> Any:
-        """The model's `search_space`. KOSS reads all its history, and TimePro four horizons."""
-        return cls._config_for(_LOOKBACK_IN_HORIZONS * h, backend, n_series, None)
+        """The model's `search_space`, with all the history as its lookback."""
+        return cls._config_for(backend, n_series, None)
 
     @classmethod
-    def _config_for(cls, input_size: int, backend: str, n_series: int | None, history: Any) -> Any:
-        space = search_space(cls.model_class, input_size, n_series=n_series or 1, history=history)
-        config = space | {"input_size": input_size if cls.model_class.MULTIVARIATE else None}
+    def _config_for(cls, backend: str, n_series: int | None, history: Any) -> Any:
+        space = search_space(cls.model_class, n_series=n_series or 1, history=history)
+        config = (
+            space
+            | {"input_size": None}
+            | ({"n_series": n_series} if cls.model_class.MULTIVARIATE else {})
+        )
         return cls._ray_config_to_optuna(config) if backend == "optuna" else config
 
     def _update_config(self, changes: Any = None, **values: Any) -> None:
@@ -138,22 +144,20 @@ class StagedAuto(BaseAuto):
         self, dataset: Any, val_size: int = 0, test_size: int = 0, *args: Any, **kwargs: Any
     ) -> Any:
         dataset = with_unscaled_controls(dataset, self.control_columns)
-        self._baseline_model()._check_exog(dataset)
-        if hasattr(dataset, "temporal"):  # a Spark dataset is not in memory
+        baseline = self._baseline_model()
+        baseline._check_exog(dataset)
+        self.n_series = baseline.n_series
+        if hasattr(dataset, "temporal"):  # one of files is not in memory
             self._suit_config_to(_training_parts(dataset, (val_size or self.h) + test_size))
         return super().fit(dataset, val_size, test_size, *args, **kwargs)
 
     def _suit_config_to(self, history: list[torch.Tensor]) -> None:
         if self.has_own_config:
-            room = (max(map(len, history)) - self.h) // 2
-            size = max(1, min(_LOOKBACK_IN_HORIZONS * self.h, room))
             fixed = {"h": self.h, "loss": self.loss, "valid_loss": self.valid_loss}
-            fixed |= {"n_series": self.n_series} if self.MULTIVARIATE else {}
-            self._update_config(
-                self._config_for(size, self.backend, self.n_series, history), **fixed
-            )
+            width = self.n_series if self.MULTIVARIATE else None
+            self._update_config(self._config_for(self.backend, width, history), **fixed)
         elif isinstance(self.config, dict) and isinstance(self.config.get("lags"), UnseenLags):
-            size = self.config["input_size"]
+            size = self.config["input_size"] or LONGEST_HISTORY
             size = min(getattr(size, "categories", [getattr(size, "lower", size)]))
             self._update_config(lags=lag_candidates(size if size > 0 else 3 * self.h, history))
 
@@ -179,8 +183,7 @@ class StagedAuto(BaseAuto):
         if search_alg is None:
             search_alg = self._sampler(arguments["config"])
             arguments["num_samples"] = len(search_alg)
-        if hasattr(dataset, "temporal"):
-            dataset = _without_test_part(dataset, arguments["test_size"])
+        dataset = _without_test_part(dataset, arguments["test_size"])
         asked, self.failures = self.optuna_options, []
         tolerant = {"catch": (Exception,)} | (asked.study_kwargs or {})
         self.optuna_options = dataclasses.replace(asked, study_kwargs=tolerant)
@@ -260,7 +263,7 @@ class AutoTimePro(StagedAuto):
     def __init__(
         self,
         h: int,
-        n_series: int,
+        n_series: int | None = None,
         loss: nn.Module | None = None,
         valid_loss: nn.Module | None = None,
         config: dict[str, Any] | Callable[[optuna.Trial], dict[str, Any]] | None = None,

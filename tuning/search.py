@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import pytorch_lightning as pl
-import ray
 import torch
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
+from ray.tune.search import ConcurrencyLimiter, Searcher
 from ray.tune.search.optuna import OptunaSearch
 from ray.tune.search.sample import Domain
 
-from koss_plugins.networks.monitor import DivergenceError
+from koss_plugins.networks import DivergenceError
 from koss_plugins.tuning.fingerprint import fingerprint
 from koss_plugins.tuning.journal import Journal, key_of
+from koss_plugins.tuning.resources import Share, cluster_nodes, share_of
 from koss_plugins.tuning.spaces import is_grid
 from koss_plugins.tuning.staging import StagedSampler
 
@@ -24,8 +25,6 @@ Objective: TypeAlias = Callable[[dict[str, Any], Any, "Reporter"], float]
 """Takes a configuration, the data and a callback for the trainer, and gives the final loss."""
 
 CHECKS = 5  # validations in a trial
-_MOST_THREADS = 4  # networks this small gain little from more
-_LEAST_GPU_SHARE = 0.25
 
 
 class Reporter(pl.Callback):
@@ -43,6 +42,12 @@ class Reporter(pl.Callback):
         if percent < 100:
             progress = {"percent": percent} if self.stoppable else {}
             tune.report({"loss": self.losses[-1]} | progress)
+
+
+def trial_devices() -> dict[str, Any]:
+    """A trainer's arguments within a trial. One without a share of a GPU still sees them all."""
+    has_gpu = tune.get_context().get_trial_resources().required_resources.get("GPU")
+    return {"devices": 1} | ({} if has_gpu else {"accelerator": "cpu"})
 
 
 def _trial(
@@ -98,24 +103,6 @@ class Options:
     time_budget: float | None = None
 
 
-def shares(nodes: list[dict[str, float]], at_once: int) -> dict[str, float]:
-    """CPUs and GPUs for each trial, so that `at_once` of them fill the given nodes."""
-    cpus, gpus = ([node.get(kind, 0) for node in nodes] for kind in ("CPU", "GPU"))
-    gpu = 0.0
-    if sum(gpus):
-        gpu = max(_LEAST_GPU_SHARE, 1 / math.ceil(at_once / sum(gpus)))
-    smallest = min((count for count in cpus if count), default=1)
-    return {"cpu": max(1, min(_MOST_THREADS, smallest, sum(cpus) // at_once)), "gpu": gpu}
-
-
-def _resources(options: Options, at_once: int) -> dict[str, float]:
-    if not ray.is_initialized():
-        ray.init()  # joins the cluster at RAY_ADDRESS, if that is set
-    chosen = shares([node["Resources"] for node in ray.nodes() if node["Alive"]], at_once)
-    asked = {"cpu": options.cpus, "gpu": options.gpus}
-    return chosen | {kind: amount for kind, amount in asked.items() if amount is not None}
-
-
 def _raise_if_none_finished(results: tune.ResultGrid) -> None:
     if any(math.isfinite((result.metrics or {}).get("final_loss", math.inf)) for result in results):
         return
@@ -154,7 +141,14 @@ def run_search(
         journal = Journal(run_config, searched)
         run_config.callbacks, ended = [*(run_config.callbacks or ()), journal], journal.read()
 
-    resources = _resources(options, at_once)
+    nodes = cluster_nodes(at_once)
+    asked = options.cpus, options.gpus
+    share = Share._make(
+        x if y is None else y for x, y in zip(share_of(nodes, at_once), asked, strict=True)
+    )
+    if isinstance(searcher, Searcher) and not isinstance(searcher, ConcurrencyLimiter):
+        # Without a limit, Ray would wait for each trial to start before it asks for the next.
+        searcher = ConcurrencyLimiter(searcher, max(1, min(at_once, share.at_once(nodes))))
     stored = {"objective": objective, "data": data, "metric": metric, "baseline": baseline}
     trainable = tune.with_parameters(_trial, **stored, searched=searched, ended=ended)
     settings = tune.TuneConfig(
@@ -167,7 +161,7 @@ def run_search(
         reuse_actors=True,  # a new worker spends longer importing than training
         trial_dirname_creator=lambda trial: trial.trial_id,  # Windows limits a path's length
     )
-    trainable = tune.with_resources(trainable, resources)
+    trainable = tune.with_resources(trainable, share._asdict())
     tuner = tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run_config)
     results = tuner.fit()
     _raise_if_none_finished(results)

@@ -11,10 +11,11 @@ from ray import tune
 from ray.tune.search.sample import Categorical, Domain
 
 import koss_plugins
-from koss_plugins.layers.lags import longest_automatic, strongest_lags
+from koss_plugins.layers.lags import lag_strengths, longest_automatic
 from koss_plugins.layers.mixing import MOST_EXACT
 from koss_plugins.layers.periods import autocorrelation, find_periods
 from koss_plugins.networks import KOSSConfig, TimeProConfig
+from koss_plugins.networks.filtering import LONGEST_HISTORY
 from koss_plugins.networks.validation import check_choice, check_integer
 
 _TRAINING = ("learning_rate", "batch")
@@ -39,6 +40,10 @@ def _host_name(model: Any, name: str) -> str:
     return {"batch": model.batch_argument, "lookback": model.lookback_argument}.get(name, name)
 
 
+def _default_batch(config: Any, n_series: int) -> int:
+    return config.recipe.windows_per_step(config().series_in_step(n_series))
+
+
 def lag_candidates(input_size: int, history: Sequence[Any] | None) -> Categorical:
     """The model's own pick, the latest steps, and shorter and longer picks from the data."""
     candidates: list[Any] = ["auto", min(8, input_size)]
@@ -52,7 +57,8 @@ def lag_candidates(input_size: int, history: Sequence[Any] | None) -> Categorica
     r = autocorrelation(windows, ~windows.isnan())
     longest = min(longest_automatic(input_size), span - 1)
     if longest > 0:
-        ranked = strongest_lags(r, longest).tolist()
+        strength = lag_strengths(windows[:, None], ~windows[:, None].isnan(), longest)[0]
+        ranked = (strength.argsort(descending=True) + 1).tolist()
         candidates += [tuple(ranked[:count]) for count in (4, 8, 32)]
         candidates.append(tuple(sorted({1, *find_periods(r, longest, 4)})))
     return tune.choice(list(dict.fromkeys(candidates)))
@@ -70,7 +76,7 @@ def search_space(
 
     Args:
         model: One of our four classes, or its name. It decides the names of the host's arguments.
-        input_size: The lookback. TimePro's lags and the "lookback" stage need it.
+        input_size: The lookback, if one is given. The "lookback" stage needs it.
         n_series: For TimePro, the series in a window.
         history: The training part of each series, with NaN where missing. TimePro's lag candidates
             come from its autocorrelation, and lookbacks that don't fit it are left out.
@@ -80,15 +86,15 @@ def search_space(
     config, optional = model.config_class, [optional] if isinstance(optional, str) else [*optional]
     for name in optional:
         check_choice("an optional stage", name, _OPTIONAL[config])
-    if config.multivariate or "lookback" in optional:
+    if input_size is not None or "lookback" in optional:
         check_integer("input_size", input_size, 1)
-    lookbacks = [input_size or 1]
+    lookbacks = [input_size or LONGEST_HISTORY]
     if "lookback" in optional:
         room = math.inf if history is None else max(map(len, history)) / 2
         scaled = (max(1, int(lookbacks[0] * factor)) for factor in (0.5, 2, 4))
         lookbacks = sorted({*lookbacks, *(size for size in scaled if size <= room)})
 
-    batch, rate = config.recipe.windows_per_step(n_series), config.recipe.learning_rate
+    batch, rate = _default_batch(config, n_series), config.recipe.learning_rate
     samplers = {
         "omega_cutoff": tune.loguniform(0.1, math.pi),
         "gain_hidden_size": tune.choice([4, 8, 16, 32]),
@@ -101,7 +107,7 @@ def search_space(
     }
     if config.multivariate:
         samplers["lags"] = lag_candidates(lookbacks[0], history)
-    if n_series > MOST_EXACT:  # up to there the correlation has no factors
+    if n_series > MOST_EXACT:  # up to there it matters little
         samplers["rank"] = tune.choice([4, 8, 16, 32])
     names = [*(name for stage in _ORDER[config] for name in stage), *optional]
     return {_host_name(model, name): samplers[name] for name in names if name in samplers}
@@ -120,5 +126,5 @@ def stages(model: Any, names: Iterable[str]) -> list[tuple[str, ...]]:
 def defaults(model: Any, n_series: int) -> dict[str, Any]:
     config = model.config_class
     training = dataclasses.asdict(config.recipe)
-    training[model.batch_argument] = config.recipe.windows_per_step(n_series)
+    training[model.batch_argument] = _default_batch(config, n_series)
     return dataclasses.asdict(config()) | training

@@ -17,11 +17,13 @@ from darts.utils.data import SequentialTorchInferenceDataset, SequentialTorchTra
 from darts.utils.serialization import add_safe_globals
 from torch import nn
 
-from koss_plugins.adapters.darts.data_checks import check_dataset, check_histories, covariate_names
+from koss_plugins.adapters.darts.data_checks import check_dataset, check_histories
 from koss_plugins.adapters.darts.module import DartsModule
+from koss_plugins.adapters.devices import device_settings
 from koss_plugins.adapters.limits import inference_windows
 from koss_plugins.networks import NetworkConfig, Recipe
 from koss_plugins.networks.base import LONGEST_WINDOW
+from koss_plugins.networks.filtering import LONGEST_HISTORY
 from koss_plugins.networks.validation import check_integer
 
 _RECIPE = ("learning_rate", "weight_decay", "max_steps")
@@ -29,6 +31,8 @@ _EPOCH_STEPS = 100
 # These leave the meaning of the weights as it is, so `load_weights` lets them differ.
 _TRAINING_ONLY = (
     "periods",
+    "bounds",
+    "window_map",
     "dropout",
     "mixing_dropout",
     "spectral_loss",
@@ -43,7 +47,7 @@ class DartsAdapter(MixedCovariatesTorchModel):
     """Runs a `Network` inside Darts. A subclass names its arguments and its config."""
 
     config_class: ClassVar[type[NetworkConfig]]
-    module_class: ClassVar[type[DartsModule]] = DartsModule
+    module_class: ClassVar[type[DartsModule]]
     lookback_argument, batch_argument = "input_chunk_length", "batch_size"
     model: Any
     trainer: Any
@@ -55,6 +59,8 @@ class DartsAdapter(MixedCovariatesTorchModel):
             add_safe_globals([cls, cls.config_class])
 
     def __init__(self, **arguments: Any) -> None:
+        if arguments["input_chunk_length"] is None:
+            arguments["input_chunk_length"] = LONGEST_HISTORY
         own = [field.name for field in dataclasses.fields(self.config_class)]
         self.settings = {name: arguments[name] for name in own}
         self.recipe_settings = {name: arguments[name] for name in _RECIPE}
@@ -66,7 +72,6 @@ class DartsAdapter(MixedCovariatesTorchModel):
         )
         if not self.counts_steps and arguments["max_steps"] != self.config_class.recipe.max_steps:
             raise ValueError("max_steps and n_epochs both set the length of training; give one")
-        self.has_batch_size = "batch_size" in arguments
         if self.counts_steps:
             arguments["n_epochs"] = math.ceil(self.recipe.steps_for(sys.maxsize) / _EPOCH_STEPS)
         super().__init__(**self._extract_torch_model_params(**arguments))
@@ -90,6 +95,16 @@ class DartsAdapter(MixedCovariatesTorchModel):
             raise ValueError("use_reversible_instance_norm contradicts instance_norm=False")
 
     @property
+    def has_batch_size(self) -> bool:
+        """Whether the user, or `scale_batch_size`, has set one."""
+        return "batch_size" in self.model_params
+
+    @staticmethod
+    def _init_trainer(trainer_params: dict[str, Any], max_epochs: int | None = None) -> pl.Trainer:
+        settings = trainer_params | device_settings(trainer_params)
+        return MixedCovariatesTorchModel._init_trainer(settings, max_epochs)
+
+    @property
     def network_config(self) -> NetworkConfig:
         return self.config_class(**self.settings)
 
@@ -100,6 +115,11 @@ class DartsAdapter(MixedCovariatesTorchModel):
     @property
     def supports_static_covariates(self) -> bool:
         return True
+
+    @property
+    def min_input_chunk_length(self) -> int:
+        is_given = self.model_params.get("input_chunk_length") is not None
+        return self.input_chunk_length if is_given else 1
 
     def _create_model(self, train_sample: Any) -> DartsModule:
         own_optimizer = "optimizer_cls" not in self.pl_module_params
@@ -116,14 +136,10 @@ class DartsAdapter(MixedCovariatesTorchModel):
         """A series that is shorter than the window is padded with missing values."""
         ahead = self.output_chunk_shift + self.output_chunk_length
         histories = [len(one) - ahead for one in series]
-        if not 0 < min(histories) < self.min_input_chunk_length <= self._longest_padded(histories):
+        if not 0 < min(histories) < self.min_input_chunk_length:
             return super()._build_train_dataset(series, **sources)
         lengths = {"input_chunk_length": (min(histories), self.input_chunk_length)}
         return SequentialTorchTrainingDataset(series, **sources, **self._chunks() | lengths)
-
-    def _longest_padded(self, histories: list[int]) -> int:
-        """Some series must fill the window, or part of the network would go untrained."""
-        return max(histories)
 
     def _build_inference_dataset(self, n: int, series: Sequence[TimeSeries], **sources: Any) -> Any:
         """A history shorter than the window is a gap at its start."""
@@ -141,38 +157,6 @@ class DartsAdapter(MixedCovariatesTorchModel):
             "output_chunk_shift": self.output_chunk_shift,
             "use_static_covariates": self.uses_static_covariates,
         }
-
-    def _setup_for_train(
-        self, train_dataset: Any, val_dataset: Any = None, **options: Any
-    ) -> dict[str, Any]:
-        names = (self.model is not None and self.model.names) or covariate_names(train_dataset)
-        for dataset in (train_dataset, val_dataset):
-            check_dataset(dataset, names, self.network_config)
-        parts = super()._setup_for_train(train_dataset, val_dataset, **options)
-        module, stock = parts["model"], parts["datamodule"]
-        module.names = names
-        by_steps = self.counts_steps and not options.get("epochs") and not options.get("trainer")
-        given = self.has_batch_size or "batch_size" in (options.get("dataloader_kwargs") or {})
-        batch_size = stock.batch_size if given or not by_steps else None
-        parts["datamodule"] = self._prepare(module, stock, batch_size, by_steps)
-        return parts
-
-    def _prepare(self, module: Any, stock: Any, batch_size: int | None, by_steps: bool) -> Any:
-        """Calibrate `module`, and return the data module to train it from in place of `stock`.
-
-        A `batch_size` of None is the recipe's.
-        """
-        raise NotImplementedError
-
-    def _steps_per_epoch(self, values: int) -> int:
-        return math.ceil(self.recipe.steps_for(values) / max(1, self.n_epochs))
-
-    def _train(self, trainer: pl.Trainer, model: DartsModule, **options: Any) -> None:
-        model.stops_on_divergence = True
-        try:
-            super()._train(trainer, model, **options)
-        finally:
-            model.stops_on_divergence = False
 
     def _setup_for_predict(self, n: int, dataset: Any, **options: Any) -> dict[str, Any]:
         if self.model is not None and not (options.get("batch_size") or self.has_batch_size):

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from koss_plugins.adapters.darts.origin_training import OriginTraining
-from koss_plugins.adapters.darts.window_training import WindowTraining
+from koss_plugins.adapters.darts.training import TrainingAdapter
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
 from koss_plugins.layers.hyper_state_block import FusionKind
 from koss_plugins.layers.lags import Lags
 from koss_plugins.networks import KOSSConfig, TimeProConfig
+from koss_plugins.networks.bounds import BoundsSetting
 from koss_plugins.ops import Backend
 
 
-class KOSSModel(OriginTraining):
+class KOSSModel(TrainingAdapter):
     """A pretrained state-space forecaster whose selection is a Kalman gain.
 
     It forecasts each component on its own, and reads NaN as missing. The hyperparameters are those
@@ -43,6 +43,7 @@ class KOSSModel(OriginTraining):
         output_chunk_shift: int = 0,
         *,
         periods: Sequence[int] | None = KOSSConfig.periods,
+        bounds: BoundsSetting = KOSSConfig.bounds,
         hidden_size: int = KOSSConfig.hidden_size,
         state_size: int = KOSSConfig.state_size,
         n_layers: int = KOSSConfig.n_layers,
@@ -50,6 +51,7 @@ class KOSSModel(OriginTraining):
         patch_length: int | None = KOSSConfig.patch_length,
         dropout: float = KOSSConfig.dropout,
         spectral_loss: float = KOSSConfig.spectral_loss,
+        window_map: bool = KOSSConfig.window_map,
         omega_cutoff: float = KOSSConfig.omega_cutoff,
         derivative: DerivativeKind = KOSSConfig.derivative,
         segment_length: int = KOSSConfig.segment_length,
@@ -68,8 +70,8 @@ class KOSSModel(OriginTraining):
         super().__init__(**named_arguments(locals()), **host_arguments)
 
 
-class TimeProModel(WindowTraining):
-    """A multivariate forecaster with one state over variables and one over lags.
+class TimeProModel(TrainingAdapter):
+    """The forecaster of `KOSSModel`, with one state over components and one over lags.
 
     The components of a series inform each other, and NaN is missing. The hyperparameters are those
     of `koss_plugins.TimePro`, and the other arguments are those of `KOSSModel`.
@@ -79,10 +81,12 @@ class TimeProModel(WindowTraining):
 
     def __init__(
         self,
-        input_chunk_length: int,
-        output_chunk_length: int,
+        input_chunk_length: int | None = None,
+        output_chunk_length: int | None = None,
         output_chunk_shift: int = 0,
         *,
+        periods: Sequence[int] | None = TimeProConfig.periods,
+        bounds: BoundsSetting = TimeProConfig.bounds,
         hidden_size: int = TimeProConfig.hidden_size,
         state_size: int = TimeProConfig.state_size,
         n_layers: int = TimeProConfig.n_layers,
@@ -90,6 +94,7 @@ class TimeProModel(WindowTraining):
         patch_length: int | None = TimeProConfig.patch_length,
         dropout: float = TimeProConfig.dropout,
         spectral_loss: float = TimeProConfig.spectral_loss,
+        window_map: bool = TimeProConfig.window_map,
         lags: Lags = TimeProConfig.lags,
         rank: int = TimeProConfig.rank,
         mixing_dropout: float = TimeProConfig.mixing_dropout,

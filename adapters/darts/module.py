@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,19 +17,17 @@ from darts.utils.torch import MonteCarloDropout
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from koss_plugins._saved.koss import network_for
+from koss_plugins._saved.loading import network_for
+from koss_plugins.adapters.checksum import Checksummed
 from koss_plugins.adapters.darts.data_checks import Names
 from koss_plugins.adapters.darts.likelihoods import (
     for_any_scale,
-    has_units,
     is_joint,
     to_prediction,
 )
 from koss_plugins.adapters.limits import check_finite
 from koss_plugins.networks import Forecast, NetworkConfig, Shapes, Window
-from koss_plugins.networks.migration import migrate_optimizer
-from koss_plugins.networks.monitor import FitMonitor
-from koss_plugins.networks.objective import objective, spectral_term
+from koss_plugins.networks.bounds import Limits
 from koss_plugins.networks.recipe import can_fuse, schedule
 
 
@@ -41,7 +38,7 @@ def _allow_monte_carlo(module: nn.Module) -> None:
         _allow_monte_carlo(child)
 
 
-class DartsModule(PLForecastingModule):
+class DartsModule(Checksummed, PLForecastingModule):
     """Tensors from Darts are (batch, time, components), with NaN where a value is missing.
 
     The network also forecasts the steps that `output_chunk_shift` skips, so that its lags and
@@ -51,6 +48,8 @@ class DartsModule(PLForecastingModule):
     network: Any
     likelihood: Any
     optimizer_cls: Any
+    _limits: Limits | None = None
+    """Darts draws its samples after `forward`, so their bounds wait here."""
 
     def __init__(
         self,
@@ -65,8 +64,7 @@ class DartsModule(PLForecastingModule):
         self.recipe = dataclasses.replace(config_class.recipe, **recipe)
         self.own_optimizer = own_optimizer
         self.names: Names = {}
-        self.monitor = FitMonitor()
-        self.stops_on_divergence = False  # a learning-rate finder is meant to diverge
+        self.train_losses: list[float] = []
         widths = {k: shape[1] if shape else 0 for k, shape in self.train_sample_shape.items()}
         shapes = Shapes(
             self.input_chunk_length,
@@ -132,17 +130,15 @@ class DartsModule(PLForecastingModule):
         past = None if past is None else past.mT[:, None]
         return self.window_of(x.past_target.mT, past, future, x.static_covariates)
 
-    def calibrate(self, batch: Any, available: int) -> None:
-        target = self.with_skipped_steps(batch.future_target.mT)
-        self.network.calibrate(self.to_window(batch), target, ~target.isnan(), available)
-
     def prediction(self, forecast: Forecast) -> Tensor:
         prediction = to_prediction(forecast, self.likelihood)
         return prediction[:, :, self.output_chunk_shift :].transpose(1, 2)
 
     def forward(self, x_in: PLModuleInput) -> PLModuleOutput:
-        prediction = self.prediction(self.network(self.to_window(x_in)))
-        return PLModuleOutput(prediction=prediction.to(x_in.past_target.dtype))
+        forecast = self.network(self.to_window(x_in))
+        if self._trainer is not None and self.trainer.predicting:
+            self._limits = forecast.limits
+        return PLModuleOutput(prediction=self.prediction(forecast).to(x_in.past_target.dtype))
 
     def for_export(self) -> "DartsModule":
         """A copy whose network any runtime can run."""
@@ -156,39 +152,16 @@ class DartsModule(PLForecastingModule):
     def _train_val_step(
         self, batch: Any, stage: ModuleStage, criterion: Any, metrics: Any
     ) -> Tensor:
-        window = self.to_window(batch)
-        forecast = self.network(window)
-        if self.training and self.stops_on_divergence:
-            self.monitor.check_step(forecast)
-        target, weight = batch.future_target, batch.sample_weight
-        prediction = self.prediction(forecast).to(target.dtype)
+        """The loss of Darts' own samples, in the data's units, as validation wants it."""
+        window, target = self.to_window(batch), batch.future_target
+        prediction = self.prediction(self.network(window)).to(target.dtype)
         # No loss should hold a series to a forecast from a history that is wholly missing.
         known = ~target.isnan() & window.mask.any(-1)[:, None]
         self._update_metrics_where(known, prediction, target, metrics)
-
-        zoom = getattr(batch, "zoom", None)
-        if zoom is not None and has_units(self.likelihood):
-            prediction, target = prediction * zoom[..., None], target * zoom
-        loss = self._loss_where(known, prediction, target, weight, criterion)
+        loss = self._loss_where(known, prediction, target, batch.sample_weight, criterion)
         share = int(known.sum()) * len(target) / known.numel()
-        penalty, spectral = forecast.penalty, self.network.config.spectral_loss
-        if self.training:
-            self.monitor.losses.append(loss.item())
-            if spectral and self.likelihood is None and isinstance(criterion, nn.L1Loss):
-                errors = torch.where(known, prediction[..., 0] - target, 0)
-                errors = errors if weight is None else errors * torch.where(known, weight, 0)
-                penalty = penalty + spectral * spectral_term(errors)
         self.log(f"{stage.value}_loss", loss, batch_size=share, prog_bar=True, sync_dist=True)
-        return objective(loss, penalty, has_units(self.likelihood))
-
-    def on_train_start(self) -> None:
-        self.monitor = FitMonitor()
-        # A checkpoint brings its loss only after the network is built.
-        self.network.head.median = bool(self.likelihood) or isinstance(self.criterion, nn.L1Loss)
-
-    def on_train_end(self) -> None:
-        if self.stops_on_divergence and self.trainer.datamodule.shuffle:
-            self.monitor.check_end(has_units(self.likelihood))
+        return loss
 
     def _update_metrics_where(
         self, known: Tensor, prediction: Tensor, target: Tensor, metrics: Any
@@ -231,7 +204,10 @@ class DartsModule(PLForecastingModule):
             raise ValueError("a window has a component with no observation to forecast from")
         output = super()._produce_predict_output(x)
         check_finite(output.prediction)
-        return output
+        limits, self._limits = self._limits, None
+        if limits is None or self.predict_likelihood_parameters:
+            return output
+        return output.replace(prediction=limits.clip(output.prediction.mT[..., None])[..., 0].mT)
 
     def configure_optimizers(self) -> Any:
         """The recipe, but for the parts that the user asked the host for."""
@@ -243,8 +219,6 @@ class DartsModule(PLForecastingModule):
             chosen = super().configure_optimizers()
         finally:
             self.optimizer_cls = asked
-        optimizer = chosen if self.lr_scheduler_cls is None else chosen[0][0]
-        optimizer.register_load_state_dict_pre_hook(partial(migrate_optimizer, self.network))
         steps = self.trainer.estimated_stepping_batches
         if self.lr_scheduler_cls is not None or not 0 < steps < math.inf:
             return chosen

@@ -15,11 +15,9 @@ from torch.utils.data import DataLoader
 
 from koss_plugins._shapes import Float
 from koss_plugins.adapters.darts.module import DartsModule
-from koss_plugins.adapters.limits import SAMPLE_POINTS
+from koss_plugins.adapters.limits import SAMPLE_POINTS, SERIES_PER_BATCH
 from koss_plugins.networks import Window
 from koss_plugins.training import Panel
-
-_SERIES_PER_STEP = 128
 
 
 def _beside(
@@ -44,12 +42,10 @@ def _beside(
 
 
 def _panel(module: DartsModule, window: Window, weight: Tensor | None) -> Panel:
-    """Where the loss allows it, each component is drawn by itself."""
-    weight = None if weight is None else weight.expand_as(window.values)
-    if not module.has_plain_loss():
-        return Panel(window, weight)
-    apart: Any = [x if x is None else x.flatten(0, 1)[:, None] for x in (*window, weight)]
-    return Panel(Window(*apart[:-1]), apart[-1])
+    """Where the model and the loss allow it, each component is drawn by itself."""
+    panel = Panel(window, None if weight is None else weight.expand_as(window.values))
+    is_separable = module.has_plain_loss() and not module.network.config.multivariate
+    return panel.apart() if is_separable else panel
 
 
 def series_panel(module: DartsModule, dataset: Any, chosen: Sequence[int]) -> Panel:
@@ -104,7 +100,7 @@ class PanelFeed(TorchDataModule):
     def _next(self, _: Any) -> Panel:
         if self.sampled == self.count:
             return self.sample
-        chosen = torch.randint(self.count, (min(self.sampled, _SERIES_PER_STEP),)).tolist()
+        chosen = torch.randint(self.count, (min(self.sampled, SERIES_PER_BATCH),)).tolist()
         return series_panel(self.module, self.train_dataset, chosen)
 
     def train_dataloader(self) -> DataLoader:

@@ -47,7 +47,7 @@ class HostFitted(Fitted):
     def __init__(self, model: Any, name: str | None) -> None:
         if model.model is None:
             raise ValueError("the model has not been fitted")
-        self.model, self.train_losses = model, model.model.monitor.losses
+        self.model, self.train_losses = model, model.model.train_losses
         self.lookback_argument = model.lookback_argument
 
     def standalone(self, series: list[Any] | None = None) -> Standalone:

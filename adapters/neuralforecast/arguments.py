@@ -10,17 +10,18 @@ import pytorch_lightning as pl
 from neuralforecast.common._base_model import BaseModel
 from neuralforecast.losses.pytorch import MAE
 
-from koss_plugins.adapters.limits import inference_windows
+from koss_plugins.adapters.limits import SERIES_PER_BATCH, inference_windows
 from koss_plugins.networks import NetworkConfig, Recipe
+from koss_plugins.networks.filtering import LONGEST_HISTORY
 from koss_plugins.networks.validation import check_choice, check_integer
 
 _RECIPE = ("learning_rate", "max_steps", "windows_batch_size", "weight_decay")
 _HOST = {*inspect.signature(BaseModel).parameters, *inspect.signature(pl.Trainer).parameters}
 _HOST_DEFAULTS = {
     "valid_loss": None,
-    "batch_size": 32,
+    "batch_size": SERIES_PER_BATCH,
     "valid_batch_size": None,
-    "start_padding_enabled": False,
+    "start_padding_enabled": True,
 }
 _SCALERS = (None, "identity", "standard", "revin", "robust", "minmax", "minmax1", "invariant")
 
@@ -44,9 +45,11 @@ def sort_arguments(
     }
     host |= {name: value for name, value in arguments.items() if name in _HOST}
     host["max_steps"] = steps
+    if host["input_size"] is None:
+        host["input_size"] = LONGEST_HISTORY
     _check_host_arguments(host)
-    series = host.get("n_series") or 1
-    host["windows_batch_size"] = recipe.windows_per_step(series)
+    series = host["n_series"] = host.get("n_series") or 1
+    host["windows_batch_size"] = recipe.windows_per_step(config.series_in_step(series))
     host.setdefault("inference_windows_batch_size", inference_windows(series))
     if host["loss"] is None:
         host["loss"] = MAE()  # a default in the signature would be shared by all instances

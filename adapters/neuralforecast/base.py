@@ -1,15 +1,21 @@
 """The life of a NeuralForecast model: construction, registration, checks and fitting."""
 
+import copy
 from typing import Any, ClassVar
 
 import torch
+from neuralforecast.common._scalers import TemporalNorm
 from neuralforecast.core import MODEL_FILENAME_DICT
 from neuralforecast.tsdataset import TimeSeriesDataset
 from torch import Tensor
 
+from koss_plugins._saved.loading import network_for
+from koss_plugins.adapters.checksum import Checksummed
+from koss_plugins.adapters.devices import device_settings
+from koss_plugins.adapters.limits import SERIES_PER_BATCH, inference_windows
 from koss_plugins.adapters.neuralforecast.arguments import sort_arguments
 from koss_plugins.adapters.neuralforecast.caller import (
-    is_scoring_conformity,
+    calling_forecaster,
     with_unscaled_controls,
 )
 from koss_plugins.adapters.neuralforecast.data_checks import (
@@ -17,20 +23,32 @@ from koss_plugins.adapters.neuralforecast.data_checks import (
     check_targets,
     check_values,
 )
+from koss_plugins.adapters.neuralforecast.gaps import (
+    let_scalers_skip_nan,
+    mend_conformity_scores,
+    unscored,
+    with_last_values,
+)
 from koss_plugins.adapters.neuralforecast.outputs import output_shapes
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
+from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.recipe import can_fuse, schedule
 
+let_scalers_skip_nan()
 
-class NeuralForecastAdapter(BatchTranslator):
+
+class NeuralForecastAdapter(Checksummed, BatchTranslator):
     """Runs a `Network` inside NeuralForecast. A subclass names its arguments and its config."""
 
     EXOGENOUS_CAT = True
     config_class: ClassVar[type[NetworkConfig]]
     lookback_argument, batch_argument = "input_size", "windows_batch_size"
-    host_defaults: ClassVar[dict[str, Any]] = {}
     optimizer: Any
+    loss: Any
+    n_series: int
+    lr_decay_steps: int
+    trainer_kwargs: dict[str, Any]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """The host saves and loads only the classes in its table, and keeps its own there."""
@@ -42,40 +60,94 @@ class NeuralForecastAdapter(BatchTranslator):
                 MODEL_FILENAME_DICT[name] = cls
 
     def __init__(self, **arguments: Any) -> None:
-        arguments = self.host_defaults | arguments
         config, recipe, host = sort_arguments(type(self).__name__, self.config_class, arguments)
         super().__init__(**host)
         self.network_config, self.recipe = config, recipe
+        self.lr_decay_steps = int(self.lr_decay_steps)  # torch 2.16 refuses the host's 1e8
         features = self.hist_exog_size, self.futr_exog_size, self.stat_exog_size
         shapes = Shapes(self.input_size, self.h, *features, series=self.n_series)
-        self.network = config.build(shapes._replace(**output_shapes(self.loss)))
+        self._use(config.build(shapes._replace(**output_shapes(self.loss))))
+        named = "n_series", "inference_windows_batch_size", "accelerator", "devices"
+        self._given = {name: arguments.get(name) for name in named}
         self._best: tuple[float, dict[str, Tensor]] | None = None
+
+    def _use(self, network: Any) -> None:
+        """The filters need raw values. A network of an earlier format keeps its scaler."""
+        self.network, is_current = network, isinstance(network, FilterNetwork)
+        timed = [*self.hist_exog_list, *self.futr_exog_list]
+        features = 1 + sum(name not in self.cat_exog_list for name in timed)
+        kind = "identity" if is_current else self.hparams.get("scaler_type", "identity")
+        self.scaler = TemporalNorm(kind, dim=1, num_features=features)
+        # A category keeps its random code, or the regression's coefficients would go stale.
+        for name in ("hist", "futr", "stat"):
+            getattr(self, f"{name}_cat_embeddings").requires_grad_(False)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._use(network_for(state_dict, f"{prefix}network.", self.network))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _take_width(self, dataset: Any) -> None:
+        """Size a multivariate model's batches for the series of `dataset`."""
+        if not self.MULTIVARIATE:
+            return
+        if not hasattr(dataset, "__len__"):
+            raise ValueError(
+                f"{type(self).__name__} needs all series in one process, and Spark spreads them "
+                "over many; use KOSS, or collect the frame with toPandas()"
+            )
+        if self._given["n_series"] not in (None, series := len(dataset)):
+            raise ValueError(f"n_series is {self.n_series}, but the data has {series} series")
+        width = self.network_config.series_in_step(series)
+        self.n_series = self.valid_batch_size = series
+        self.batch_size, self.drop_last_loader = min(series, max(width, SERIES_PER_BATCH)), True
+        self.windows_batch_size = self.recipe.windows_per_step(width)
+        given = self._given["inference_windows_batch_size"]
+        self.inference_windows_batch_size = given or inference_windows(series)
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(dataset, TimeSeriesDataset):
-            check_targets(dataset, 0, sizes_intervals=False)
+            check_targets(dataset, 0)
         dataset = with_unscaled_controls(dataset, self.network_config.control_columns)
         return super().fit(dataset, *args, **kwargs)
 
-    def predict(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        check_targets(dataset, self.test_size, is_scoring_conformity())
+    def predict(
+        self, dataset: Any, test_size: Any = None, step_size: int = 1, *args: Any, **kwargs: Any
+    ) -> Any:
+        check_targets(dataset, self.test_size)
         dataset = with_unscaled_controls(dataset, self.network_config.control_columns)
-        return super().predict(dataset, *args, **kwargs)
+        forecasts = super().predict(
+            with_last_values(dataset), test_size, step_size, *args, **kwargs
+        )
+        if (forecaster := calling_forecaster()) is None:
+            return forecasts
+        if forecaster._add_level:  # this backtest will size conformal intervals
+            return unscored(forecasts, dataset, self.test_size, step_size, self.h)
+        mend_conformity_scores(forecaster)
+        return forecasts
+
+    def simulate(self, *args: Any, **kwargs: Any) -> Any:
+        """The host takes a loss's quantiles to be in rising order, and its own losses' aren't."""
+        loss = self.loss
+        if self.network.shapes.quantiles:
+            self.loss = copy.deepcopy(loss)
+            self.loss.quantiles.data = loss.quantiles.sort().values
+        try:
+            return super().simulate(*args, **kwargs)
+        finally:
+            self.loss = loss
 
     def _check_exog(self, dataset: Any) -> None:
+        """The host calls this before each fit and each forecast."""
         super()._check_exog(dataset)
-        if self.MULTIVARIATE and dataset.n_groups != self.n_series:
-            raise ValueError(
-                f"n_series is {self.n_series}, but the data has {dataset.n_groups} series"
-            )
+        self.trainer_kwargs |= device_settings(self._given)
+        self._take_width(dataset)
         if isinstance(dataset, TimeSeriesDataset):
             covariates = self.hist_exog_list + self.futr_exog_list
             check_values(dataset, covariates, self.stat_exog_list, self.network_config)
 
     def on_predict_start(self) -> None:
-        last = self.predict_horizon if self.test_size else 0
-        steps_from_end = torch.arange(self.test_size, last - 1, -self.predict_step_size)
-        check_histories(self.trainer.datamodule.dataset, self.input_size, steps_from_end)
+        ahead = self.predict_horizon if self.test_size else 0
+        check_histories(self.trainer.datamodule.dataset, ahead)
 
     def configure_optimizers(self) -> dict[str, Any]:
         """The recipe, but for the parts that the user asked the host for."""

@@ -1,6 +1,7 @@
-"""Two things that a `NeuralForecast` object does to the data, and tells no model about.
+"""What a `NeuralForecast` object does to the data, and tells no model about.
 
-A model is handed no reference to that object, so it is looked for among the callers.
+A model is handed no reference to that object, so it is looked for among the callers. Its names
+are read without defaults, so that a change in the host is an error and not a wrong forecast.
 """
 
 import copy
@@ -28,7 +29,7 @@ def _caller() -> dict[str, Any]:
 def with_unscaled_controls(dataset: Any, columns: dict[str, str]) -> Any:
     """A copy of `dataset` in which `local_scaler_type` is undone for the control columns."""
     caller = _caller() if columns else {}
-    scalers = getattr(caller.get("self"), "scalers_", {})
+    scalers = caller["self"].scalers_ if caller and caller["self"].local_scaler_type else {}
     done: set[str] = getattr(dataset, "unscaled_columns", set())
     wanted = set(columns.values()) & scalers.keys() - done
     if not wanted:
@@ -50,6 +51,6 @@ def with_unscaled_controls(dataset: Any, columns: dict[str, str]) -> Any:
     return dataset
 
 
-def is_scoring_conformity() -> bool:
-    """Whether the forecast that is asked for will size conformal intervals."""
-    return bool(getattr(_caller().get("self"), "_add_level", False))
+def calling_forecaster() -> Any:
+    """None if the model is being used by itself."""
+    return _caller().get("self")

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from koss_plugins.adapters.limits import LARGEST_VALUE, SIZE_RULE, control_faults
+from koss_plugins.adapters.neuralforecast.gaps import is_observed
 from koss_plugins.networks import NetworkConfig
 
 
@@ -58,40 +59,28 @@ def rows_ahead(dataset: Any, test_size: int) -> Tensor:
     return ends[1:].repeat_interleave(ends.diff()) - torch.arange(int(ends[-1])) <= test_size
 
 
-def check_targets(dataset: Any, test_size: int, sizes_intervals: bool) -> None:
-    """Refuse a NaN under the mask where the host would spread it. `test_size` rows lie ahead."""
+def check_targets(dataset: Any, test_size: int) -> None:
+    """The host refuses a NaN on an observed row, unless its own scaler made it."""
     name, target = dataset.temporal_cols[dataset.y_idx], dataset.temporal[:, dataset.y_idx]
-    if not target.isnan().any():
-        return
-    ahead = rows_ahead(dataset, test_size)
-    observed = dataset.temporal[:, dataset.temporal_cols.get_loc("available_mask")] > 0
-    advice = "so fill the gaps with prepare_frame"
-    # The host refuses a NaN on an observed row, unless its own scaler made it.
-    spread = f"local_scaler_type spreads a NaN over its series, {advice}"
-    _refuse_any(target.isnan() & observed & ~ahead, target, dataset, name, spread)
-    if sizes_intervals:
-        scored = f"conformal intervals are sized on masked rows too, {advice}"
-        _refuse_any(target.isnan() & ahead, target, dataset, name, scored)
+    if target.isnan().any():
+        is_spread = target.isnan() & is_observed(dataset) & ~rows_ahead(dataset, test_size)
+        advice = "this local_scaler_type spreads a NaN over its series, so fill the gaps with "
+        advice += f"prepare_frame(fill={{{name!r}: 'previous'}})"
+        _refuse_any(is_spread, target, dataset, name, advice)
 
 
-def check_histories(dataset: Any, input_size: int, steps_from_end: Tensor) -> None:
-    """Each window that ends so many steps before the end of a series holds an observation.
+def check_histories(dataset: Any, ahead: int) -> None:
+    """Each series has an observation before its last `ahead` rows, if it has any row there.
 
-    Cutoffs before a series' first observation pass, as the host makes those for ragged data and
-    for in-sample forecasts. The latest cutoff passes only if it is before the series' first row.
+    Earlier cutoffs pass, as the host makes those for ragged data and for in-sample forecasts.
     """
-    mask = dataset.temporal[:, dataset.temporal_cols.get_loc("available_mask")] > 0
-    seen = torch.nn.functional.pad(mask.cumsum(0), (1, 0))
-    borders = torch.as_tensor(dataset.indptr, dtype=torch.int64)[:, None]
-    first, end = borders[:-1], borders[1:]
-    cutoff = (end - steps_from_end).maximum(first)
-    empty = seen[cutoff] == seen[(cutoff - input_size).maximum(first)]
-    needed = (seen[cutoff] > seen[first]) | (steps_from_end == steps_from_end.min())
-    bad = empty & needed & (cutoff > first)
-    if bad.any():
-        position, window = bad.nonzero()[0].tolist()
+    seen = torch.nn.functional.pad(is_observed(dataset).cumsum(0), (1, 0))
+    borders = torch.as_tensor(dataset.indptr, dtype=torch.int64)
+    first, cutoff = borders[:-1], (borders[1:] - ahead).maximum(borders[:-1])
+    if (is_empty := (seen[cutoff] == seen[first]) & (cutoff > first)).any():
+        position = int(is_empty.nonzero()[0])
         raise ValueError(
-            f"{_series(position)} has no observation in the {input_size} steps before its row "
-            f"{int(cutoff[position, window] - first[position])}, so there is nothing to forecast "
-            "from; raise input_size or leave the series out"
+            f"{_series(position)} has no observation before its row "
+            f"{int(cutoff[position] - first[position])}, so there is nothing to forecast from; "
+            "leave the series out"
         )

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from koss_plugins.adapters.neuralforecast.origin_training import OriginTraining
-from koss_plugins.adapters.neuralforecast.window_training import WindowTraining
+from koss_plugins.adapters.neuralforecast.training import TrainingAdapter
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
 from koss_plugins.layers.hyper_state_block import FusionKind
 from koss_plugins.layers.lags import Lags
 from koss_plugins.networks import KOSSConfig, TimeProConfig
+from koss_plugins.networks.bounds import BoundsSetting
 from koss_plugins.ops import Backend
 
 
-class KOSS(OriginTraining):
+class KOSS(TrainingAdapter):
     """A pretrained state-space forecaster whose selection is a Kalman gain.
 
     The block that sets the gains is that of Wang et al., arXiv 2512.16723.
@@ -24,6 +24,9 @@ class KOSS(OriginTraining):
         h: Steps to forecast.
         input_size: The most steps of history that a forecast reads. None is 2,048.
         periods: Up to two seasonal periods, in steps. None finds them in the data.
+        bounds: What forecasts stay within. "auto" keeps a series that was never negative at 0 or
+            above, and one that never fell from falling. Otherwise (lower, upper), each a number or
+            None; "increasing"; or None for no bounds.
         hidden_size: Channels of a block.
         state_size: States per channel.
         n_layers: Number of blocks.
@@ -31,6 +34,7 @@ class KOSS(OriginTraining):
         patch_length: Time steps per token of a model that was saved in formats 1 to 3.
         dropout: Share of the block's state that the decoder goes without in training.
         spectral_loss: Share of the MAE that training takes on the spectrum of the errors.
+        window_map: Whether a fit may add the opinion of a small network made for the dataset.
         omega_cutoff: Where the derivative's pass band ends, in radians per step.
         derivative: "spectral", or the lighter "wavelet".
         segment_length: Steps for which the block's gain sees one state. 1 is the exact closed loop.
@@ -58,6 +62,7 @@ class KOSS(OriginTraining):
         input_size: int | None = None,
         *,
         periods: Sequence[int] | None = KOSSConfig.periods,
+        bounds: BoundsSetting = KOSSConfig.bounds,
         hidden_size: int = KOSSConfig.hidden_size,
         state_size: int = KOSSConfig.state_size,
         n_layers: int = KOSSConfig.n_layers,
@@ -65,6 +70,7 @@ class KOSS(OriginTraining):
         patch_length: int | None = KOSSConfig.patch_length,
         dropout: float = KOSSConfig.dropout,
         spectral_loss: float = KOSSConfig.spectral_loss,
+        window_map: bool = KOSSConfig.window_map,
         omega_cutoff: float = KOSSConfig.omega_cutoff,
         derivative: DerivativeKind = KOSSConfig.derivative,
         segment_length: int = KOSSConfig.segment_length,
@@ -84,32 +90,29 @@ class KOSS(OriginTraining):
         super().__init__(**named_arguments(locals()), **host_arguments)
 
 
-class TimePro(WindowTraining):
-    """A multivariate forecaster with one state over variables and one over lags.
+class TimePro(TrainingAdapter):
+    """The forecaster of `KOSS`, with a state through which related series inform each other.
 
-    It is a variant of the model of Ma et al. (arXiv 2505.20774); docs/models.md says how they
-    differ. Arguments that are not listed here mean what they do for `KOSS`.
+    That state has one part over series and one over lags. It is a variant of the model of Ma et al.
+    (arXiv 2505.20774); docs/timepro.md says how they differ. Arguments that are not listed here
+    mean what they do for `KOSS`.
 
     Args:
-        input_size: Steps of history in a window.
-        n_series: Number of series in the data.
-        head_size: Width of the head's hidden layer.
-        dropout: Share of the head's inputs dropped in training.
-        patch_length: Time steps per token. None is a quarter of `input_size`.
+        n_series: Number of series in the data. None takes any number.
         state_size: Size of each of the two states, per series.
-        lags: Delays in raw time steps: the longest, a list, or "auto" to take 16 from the
-            autocorrelation of the training part.
-        rank: Width of the two factors of the variable correlation, above 50 series.
+        lags: Delays in raw time steps: the longest, a list, or "auto" to find 16 in the
+            training part.
+        rank: Width of the two factors of the variable correlation.
         mixing_dropout: Share of series that train on a window without hearing from the others.
-        series_per_step: The most series that a training step draws. None is all of them.
+        series_per_step: The most series that share a scan in training. None is all of them.
         fusion: "outer" for the product of the two states, or "concat".
         variable_branch: Whether series inform each other.
         time_branch: Whether to keep the state over lags.
-        instance_norm: Whether to standardise each window by itself, or all as in training.
+        instance_norm: False also shows the block each value on the scale of the training part.
         differencing: Whether to forecast changes and add them up.
         gradient_checkpointing: Whether to recompute each block in the backward pass.
-        windows_batch_size: Windows per training step. None is `64 // n_series`, at least 8, and 16
-            above 64 series.
+        windows_batch_size: Forecast origins per training step, each with the series of its scan.
+            None makes that 640 forecasts in all.
     """
 
     MULTIVARIATE = True
@@ -118,9 +121,11 @@ class TimePro(WindowTraining):
     def __init__(
         self,
         h: int,
-        input_size: int,
-        n_series: int,
+        input_size: int | None = None,
+        n_series: int | None = None,
         *,
+        periods: Sequence[int] | None = TimeProConfig.periods,
+        bounds: BoundsSetting = TimeProConfig.bounds,
         hidden_size: int = TimeProConfig.hidden_size,
         state_size: int = TimeProConfig.state_size,
         n_layers: int = TimeProConfig.n_layers,
@@ -128,6 +133,7 @@ class TimePro(WindowTraining):
         patch_length: int | None = TimeProConfig.patch_length,
         dropout: float = TimeProConfig.dropout,
         spectral_loss: float = TimeProConfig.spectral_loss,
+        window_map: bool = TimeProConfig.window_map,
         lags: Lags = TimeProConfig.lags,
         rank: int = TimeProConfig.rank,
         mixing_dropout: float = TimeProConfig.mixing_dropout,

@@ -37,7 +37,7 @@ def output_shapes(loss: Any) -> dict[str, Any]:
     if loss.is_distribution_output or is_implicit(loss):
         return {"extras": outputs}
     if outputs == 1:
-        return {"median": isinstance(loss, MAE)}
+        return {}
     levels = loss.quantiles.tolist() if hasattr(loss, "quantiles") else ()
     return {"extras": outputs, "quantiles": tuple(sorted(levels))}
 
@@ -53,13 +53,7 @@ def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon ser
         return (extras.mT if parameter_major else extras).flatten(2)
     if is_implicit(loss):
         # This loss multiplies the output by a function of the quantile, which suits a deviation
-        # but not a level. So the level is added to what its last layer returns.
-        def add_location(_: Any, __: Any, deviation: Tensor) -> Tensor:
-            hook.remove()
-            return location[..., None] + unit[..., None] * deviation
-
-        loss.output_layer._forward_hooks.clear()
-        hook = loss.output_layer.register_forward_hook(add_location)
+        # but not a level. So `placed` adds the level afterwards.
         return 1 + extras[..., 0]
     if not extras.shape[-1]:
         return location
@@ -68,6 +62,14 @@ def to_output(forecast: Forecast, loss: Any) -> Float[Tensor, "batch horizon ser
             forecast.quantiles()[..., loss.quantiles.argsort().argsort()].movedim(2, 1).flatten(2)
         )
     return (location[..., None] + unit[..., None] * extras).flatten(2)
+
+
+def placed(output: Tensor, forecast: Forecast, loss: Any) -> Tensor:
+    """What `loss.domain_map` made of `to_output`, on the scale of the window."""
+    if not is_implicit(loss):
+        return output
+    found = forecast.location + forecast.unit * output.mT
+    return forecast.clip(found[..., None])[..., 0].mT
 
 
 def distribution_frame(
@@ -101,7 +103,9 @@ def _score(loss: Any, found: Scored) -> Tensor:
     forecast, y, mask = found.forecast, found.target.mT, found.weight.mT
     output = loss.domain_map(to_output(forecast, loss))
     if not loss.is_distribution_output:
-        return loss(y=y, y_hat=output, y_insample=found.history.mT, mask=mask)
+        return loss(
+            y=y, y_hat=placed(output, forecast, loss), y_insample=found.history.mT, mask=mask
+        )
     loc, scale = distribution_frame(forecast.location.mT, forecast.unit.mT, loss, is_mean=True)
     return loss(y=y, distr_args=loss.scale_decouple(output=output, loc=loc, scale=scale), mask=mask)
 

@@ -46,8 +46,9 @@ class _LocalScaler:
 def _frozen_copy(model: Any) -> Any:
     """A copy that shares no layer with `model`, and has no network."""
     model = copy.copy(model)
-    model.scaler.x_shift = model.scaler.x_scale = None  # left by the last batch, with its graph
-    model._modules = copy.deepcopy(model._modules | {"network": None})
+    scaler = copy.copy(model.scaler)
+    scaler.x_shift = scaler.x_scale = model._forecast = None  # of the last batch, with its graph
+    model._modules = copy.deepcopy(model._modules | {"network": None, "scaler": scaler})
     return model.cpu().float().eval().requires_grad_(False)
 
 
@@ -104,7 +105,8 @@ class _Standalone(Standalone):
         return model.network_batch(model.clear_missing(windows), y_idx=0)
 
     def window(self, inputs: Inputs) -> Window:
-        return self._model[0]._to_window(self._batch(inputs))
+        model = self._model[0]
+        return model._to_window(self._batch(inputs), model.MULTIVARIATE)
 
     def _by_series(self, x: Tensor) -> Tensor:
         """From the host's (windows, time, series, outputs)."""

@@ -7,8 +7,9 @@ from neuralforecast.common._base_model import BaseModel
 from torch import Tensor
 
 from koss_plugins.adapters.limits import check_finite
-from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, to_output
+from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, placed, to_output
 from koss_plugins.networks import Forecast, Network, NetworkConfig, Window
+from koss_plugins.networks.bounds import Limits
 from koss_plugins.networks.filtering import FilterNetwork
 
 
@@ -18,8 +19,9 @@ class BatchTranslator(BaseModel):
     network: Network
     network_config: NetworkConfig
 
-    _frame: tuple[Tensor, Tensor] | None = None
-    """The host's steps pass one tensor on from `forward`, so a distribution's place waits here."""
+    _limits: Limits | None = None
+    _forecast: Forecast | None = None
+    """The host's steps pass one tensor on from `forward`, so the whole forecast waits here."""
 
     def clear_missing(self, windows: dict[str, Any]) -> dict[str, Any]:
         """Clear what lies under the mask, before a scaler or a loss can meet a NaN there.
@@ -28,6 +30,10 @@ class BatchTranslator(BaseModel):
         """
         temporal, columns = windows["temporal"], windows["temporal_cols"]
         mask = temporal[:, :, columns.get_loc("available_mask"), None]
+        if self._trainer is not None and self.trainer.predicting:
+            # A window that lies wholly in a gap starts from the last value before it.
+            is_empty = mask[:, : self.input_size, 0].amax(1) == 0
+            mask[:, 0, 0] += is_empty & temporal[:, 0, 0].isfinite()
         # No loss should hold a series to a forecast from a history that is wholly missing.
         mask[:, self.input_size :] *= mask[:, : self.input_size].amax(1, keepdim=True)
         missing = (mask == 0) | temporal.isnan()
@@ -58,11 +64,11 @@ class BatchTranslator(BaseModel):
         names = "insample_y", "insample_mask", "y", "mask", "hist_exog", "futr_exog", "stat_exog"
         return dict(zip(names, parts, strict=True))
 
-    def _to_window(self, batch: dict[str, Any]) -> Window:
+    def _to_window(self, batch: dict[str, Any], multivariate: bool) -> Window:
         def by_series(x: Tensor | None) -> Tensor | None:
             if x is None:
                 return None
-            return x.permute(0, 3, 1, 2) if self.MULTIVARIATE else x.mT[:, None]
+            return x.permute(0, 3, 1, 2) if multivariate else x.mT[:, None]
 
         values, static = batch["insample_y"].mT, batch["stat_exog"]
         past, future = by_series(batch["hist_exog"]), by_series(batch["futr_exog"])
@@ -76,27 +82,36 @@ class BatchTranslator(BaseModel):
         )
         return window.with_controls(self.network_config.control_columns, *numeric)
 
-    def _forecast(self, window: Window) -> Forecast:
-        return self.network(window)
-
     def forward(self, windows_batch: dict[str, Any]) -> Tensor:
-        forecast = self._forecast(self._to_window(windows_batch))
+        forecast = self.network(self._to_window(windows_batch, self.MULTIVARIATE))
         if self._trainer is not None and self.trainer.predicting:
             check_finite(forecast.location)
-        if self.loss.is_distribution_output:
-            self._frame = forecast.location.mT, forecast.unit.mT
+        self._forecast = forecast
         return to_output(forecast, self.loss)
+
+    def _inv_normalization(self, y_hat: Tensor, y_idx: int) -> Tensor:
+        """The first call after `forward` is given its output, unless that is a distribution."""
+        if self._forecast is not None and not self.loss.is_distribution_output:
+            y_hat, self._forecast = placed(y_hat, self._forecast, self.loss), None
+        return super()._inv_normalization(y_hat, y_idx)
 
     def _get_loc_scale(self, y_idx: int, add_channel_dim: bool = False) -> tuple[Tensor, Tensor]:
         """The first call after `forward` places a distribution, so it gets the network's frame."""
         loc, scale = super()._get_loc_scale(y_idx, add_channel_dim)
-        if self._frame is None:
+        if self._forecast is None:
             return loc, scale
-        (location, unit), self._frame = self._frame, None
-        location = self.scaler.inverse_transform(location, x_shift=loc, x_scale=scale)
-        return distribution_frame(
-            location, unit * scale, self.loss, isinstance(self.network, FilterNetwork)
-        )
+        (location, unit, _, self._limits), self._forecast = self._forecast, None
+        location = self.scaler.inverse_transform(location.mT, x_shift=loc, x_scale=scale)
+        is_mean = isinstance(self.network, FilterNetwork)
+        return distribution_frame(location, unit.mT * scale, self.loss, is_mean)
+
+    def _predict_step_direct_batch(self, *args: Any, **kwargs: Any) -> Tensor:
+        """A distribution's mean and quantiles keep the bounds. Its parameters come last."""
+        found = super()._predict_step_direct_batch(*args, **kwargs)
+        if self._limits is None:
+            return found
+        values, parameters = found.transpose(1, 2).tensor_split([1 + len(self.loss.quantiles)], -1)
+        return torch.cat([self._limits.clip(values), parameters], -1).transpose(1, 2)
 
     def predict_step(self, batch: dict[str, Any], batch_idx: int) -> Any:
         """Past `h`, the host misplaces a last round of fewer than `h` steps. Make it whole."""

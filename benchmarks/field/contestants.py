@@ -32,6 +32,7 @@ def _ours(name: str) -> Contestant:
 
 CONTESTANTS = {
     "Chronos-2": _peer(pretrained.chronos_2),
+    "Chronos-2 on panels": _peer(pretrained.chronos_2_on_panels),
     "KOSS": _ours("KOSS"),
     "TimePro": _ours("TimePro"),
     "Chronos-Bolt tiny": _peer(pretrained.chronos_bolt_tiny),

@@ -35,9 +35,8 @@ def _recent(column: pd.Series) -> torch.Tensor:
     return torch.tensor(column.to_numpy()[-CONTEXT:], dtype=torch.float32)
 
 
-def chronos_2(task: Task, frame: pd.DataFrame) -> np.ndarray:
-    found = cases(task, frame)
-    inputs = [
+def _with_covariates(task: Task, found: list[Case]) -> list[dict[str, Any]]:
+    return [
         {
             "target": _recent(history["y"]),
             "past_covariates": {name: _recent(history[name]) for name in task.future},
@@ -45,7 +44,27 @@ def chronos_2(task: Task, frame: pd.DataFrame) -> np.ndarray:
         }
         for history, ahead in found
     ]
-    return _quantiles("amazon/chronos-2", task, inputs, found)
+
+
+def chronos_2(task: Task, frame: pd.DataFrame) -> np.ndarray:
+    found = cases(task, frame)
+    return _quantiles("amazon/chronos-2", task, _with_covariates(task, found), found)
+
+
+def chronos_2_on_panels(task: Task, frame: pd.DataFrame) -> np.ndarray:
+    """The series of each window inform each other, in the batches of 100 that its makers advise."""
+    inputs = _with_covariates(task, cases(task, frame))
+    forecasts = np.empty((len(inputs), task.h, len(QUANTILES)))
+    for window in range(task.windows):
+        quantiles, _ = _pipeline("amazon/chronos-2").predict_quantiles(
+            inputs[window :: task.windows],
+            prediction_length=task.h,
+            quantile_levels=QUANTILES,
+            cross_learning=True,
+            batch_size=100,
+        )
+        forecasts[window :: task.windows] = np.stack(list(quantiles))[:, 0]
+    return forecasts
 
 
 def chronos_bolt_tiny(task: Task, frame: pd.DataFrame) -> np.ndarray:

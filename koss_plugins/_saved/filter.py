@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.periods import SavedLags
+from koss_plugins.layers.periods import SavedIntegers
 from koss_plugins.ops import Backend, FilterDynamics, GainNetwork, observation_filter
 
 MOST_PERIODS = 4
@@ -25,7 +25,7 @@ class ObservationFilter(nn.Module):
     def __init__(self, hidden_size: int, backend: Backend) -> None:
         super().__init__()
         self.backend = backend
-        self.periods = SavedLags()
+        self.periods = SavedIntegers()
         self.w1 = nn.Parameter(torch.zeros(hidden_size, 2))
         self.b1 = nn.Parameter(torch.zeros(hidden_size))
         self.w2 = nn.Parameter(torch.zeros(1, hidden_size))

@@ -7,18 +7,14 @@ from torch import Tensor, nn
 
 from koss_plugins._saved.derivative import WindowDerivative
 from koss_plugins._saved.filter import ObservationFilter
+from koss_plugins._saved.windowed import WindowNetwork
 from koss_plugins.layers.extrapolation import Extrapolation
 from koss_plugins.layers.koss_block import KOSSBlock
 from koss_plugins.layers.normalisation import Standardised, standardise
-from koss_plugins.networks import Forecast, KOSSConfig, Network, Shapes, Window
-from koss_plugins.networks.migration import saved_format
-from koss_plugins.networks.windowed import WindowNetwork
-
-LAST_FORMAT = 3
+from koss_plugins.networks import Forecast, KOSSConfig, Shapes, Window
 
 
 class SavedKOSS(WindowNetwork):
-    usual_restraint = 0.0
     config: KOSSConfig
     steps_trained: Tensor
     typical_dt: Tensor
@@ -26,7 +22,7 @@ class SavedKOSS(WindowNetwork):
     def __init__(self, config: KOSSConfig, shapes: Shapes) -> None:
         super().__init__(config, shapes, max(1, min(24, shapes.input_size // 21)), lags="auto")
         count = self.tokeniser.patches.count
-        self.filter = ObservationFilter(config.gain_hidden_size, config.backend)
+        self.filter = ObservationFilter(config.gain_hidden_size, config.scans)
         self.blocks = nn.ModuleList(
             KOSSBlock(
                 config.hidden_size,
@@ -34,7 +30,7 @@ class SavedKOSS(WindowNetwork):
                 config.gain_hidden_size,
                 config.segment_length,
                 WindowDerivative(count, config.derivative, config.omega_cutoff),
-                config.backend,
+                config.scans,
             )
             for _ in range(config.n_layers)
         )
@@ -97,10 +93,7 @@ class SavedKOSS(WindowNetwork):
             timed = self._in_true_time(history, window)
             return self.extrapolation(by_rows.flatten(0, 1), *timed).view_as(by_rows)
 
-        location, unit, extras, departure, stray = self.head(
-            history, features, self.lag_windows.lags, ahead, in_true_time
-        )
-        return Forecast(location, unit, extras, departure, stray)
+        return self.head(history, features, self.lag_windows.lags, ahead, in_true_time)
 
     def for_export(self) -> Self:
         """Also without FFTs."""
@@ -110,21 +103,7 @@ class SavedKOSS(WindowNetwork):
                 module.matrix = module.as_matrix(module.length)
         return network
 
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(LAST_FORMAT)
-
     def set_extra_state(self, state: Any) -> None:
         """The network's own buffers are loaded by now."""
         for block in cast(list[KOSSBlock], self.blocks):
             block.holds_gain = bool(self.steps_trained <= self.config.gain_warmup_steps)
-
-
-def network_for(saved: dict[str, Any], prefix: str, current: Network) -> Network:
-    """The network that the weights in `saved` belong to, built as `current` was."""
-    config, shapes = current.config, current.shapes
-    is_old = isinstance(config, KOSSConfig) and saved_format(saved, prefix) <= LAST_FORMAT
-    if is_old == isinstance(current, SavedKOSS):
-        return current
-    assert isinstance(config, KOSSConfig)
-    network = SavedKOSS(config, shapes) if is_old else config.build(shapes)
-    return network.to(next(current.parameters())).train(current.training)

@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+import tempfile
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from koss_plugins._extras import require
 from koss_plugins.adapters.standalone import Inputs, Layout, Standalone, open_fitted
 
 LAYOUT_KEY = "layout.json"
+_PROBES, _TOLERANCE = 5, 2e-3
+Run: TypeAlias = Callable[..., Tensor]
+"""A written file, loaded again."""
 
 
 class _Exported(nn.Module):
@@ -42,18 +46,30 @@ class _Exported(nn.Module):
         ones = (torch.ones(2, layout.series, *shapes[name]) for name in self.names)
         return tuple(x.to(self.model.dtype) for x in ones)
 
+    def probes(self) -> tuple[Tensor, ...]:
+        """Windows on which runtimes tend to differ: flat ones, short ones, and ones with gaps."""
+        y, *covariates = (x[:1].expand(_PROBES, *x.shape[1:]).clone() for x in self.example())
+        y[0], y[1] = 0, 3
+        y[2:] = 5 + torch.rand(y[2:].shape, generator=torch.Generator().manual_seed(0))
+        y[3, :, :-1] = y[4, :, 1::3] = torch.nan
+        return y, *covariates
+
     def program(self) -> torch.export.ExportedProgram:
         any_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in self.names)
         return torch.export.export(self, self.example(), dynamic_shapes=(any_batch,))
 
 
-def _write_program(module: _Exported, path: Path, layout: str) -> None:
+def _write_program(module: _Exported, path: Path, layout: str) -> Run:
     torch.export.save(module.program(), path, extra_files={LAYOUT_KEY: layout})
+    return torch.export.load(path).module()
 
 
-def _write_torchscript(module: _Exported, path: Path, layout: str) -> None:
+def _write_torchscript(module: _Exported, path: Path, layout: str) -> Run:
+    if not hasattr(torch.jit, "trace"):
+        raise ValueError(f"torch {torch.__version__} has no TorchScript; export to .pt2 or .onnx")
     traced = torch.jit.trace(module, module.example(), check_trace=False)
     torch.jit.save(traced, path, _extra_files={LAYOUT_KEY: layout})
+    return torch.jit.load(path)
 
 
 def _median_by_sorting(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
@@ -65,8 +81,9 @@ def _median_by_sorting(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tens
     return found if keepdim else (found[0].squeeze(dim), found[1].squeeze(dim))
 
 
-def _write_onnx(module: _Exported, path: Path, layout: str) -> None:
+def _write_onnx(module: _Exported, path: Path, layout: str) -> Run:
     require("onnxscript", "export")
+    runtime = require("onnxruntime", "export")
     program, median = module.program(), torch.ops.aten.nanmedian.dim
     if any(node.target is median for node in program.graph.nodes):
         program = program.run_decompositions({median: _median_by_sorting})
@@ -84,9 +101,29 @@ def _write_onnx(module: _Exported, path: Path, layout: str) -> None:
     optimizer.remove_unused_nodes(exported.model)
     exported.model.metadata_props[LAYOUT_KEY] = layout
     exported.save(path)
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(*tensors: Tensor) -> Tensor:
+        inputs = {name: x.numpy() for name, x in zip(module.names, tensors, strict=True)}
+        return torch.from_numpy(session.run(None, inputs)[0])
+
+    return run
 
 
-_WRITERS: dict[str, Callable[[_Exported, Path, str], None]] = {
+def _check(run: Run, module: _Exported) -> None:
+    probes = module.probes()
+    found, expected = run(*probes), module(*probes)
+    size = expected.nan_to_num().abs().amax((1, 2, 3), keepdim=True) + 1
+    agrees = ((found - expected).abs() <= _TOLERANCE * size) | (found.isnan() & expected.isnan())
+    if not agrees.all():
+        raise RuntimeError(
+            f"the exported file gave {float(found[~agrees][0]):g} where the model gives "
+            f"{float(expected[~agrees][0]):g}, so it was not kept. Try another format, or other "
+            "versions of torch and the runtime"
+        )
+
+
+_WRITERS: dict[str, Callable[[_Exported, Path, str], Run]] = {
     ".onnx": _write_onnx,
     ".pt2": _write_program,
     ".pt": _write_torchscript,
@@ -101,6 +138,8 @@ def export(
     series: list[Any] | None = None,
 ) -> Layout:
     """Write the model, with its scaling, mask and covariates. docs/deploy.md gives the inputs.
+
+    The file is run and compared with the model before it takes its place.
 
     Args:
         model: A fitted `KOSSModel` or `TimeProModel`, or a fitted `NeuralForecast`.
@@ -117,7 +156,9 @@ def export(
         raise ValueError(f"path must end in one of {list(_WRITERS)}, got {path.name!r}")
     standalone = open_fitted(model, name).standalone(series)
     standalone.check_outputs()
-    with torch.no_grad():
-        layout = json.dumps(dataclasses.asdict(standalone.layout))
-        _WRITERS[path.suffix](_Exported(standalone).eval(), path, layout)
+    module, layout = _Exported(standalone).eval(), json.dumps(dataclasses.asdict(standalone.layout))
+    with torch.no_grad(), tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        _check(_WRITERS[path.suffix](module, draft, layout), module)
+        draft.replace(path)
     return standalone.layout

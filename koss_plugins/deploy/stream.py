@@ -34,7 +34,7 @@ class Stream:
     Args:
         model: A fitted `KOSSModel`, or a `NeuralForecast` with a fitted `KOSS`.
         name: Which of a `NeuralForecast`'s models, if it has more than one of ours.
-        series: The series' id, if the forecaster has a `local_scaler_type`.
+        series: The series' id. A saved state holds it, and a `local_scaler_type` needs it.
         static: The series' static covariates by name, if the model has any.
     """
 
@@ -50,7 +50,9 @@ class Stream:
         network, self.layout = self._model.network, self._model.layout
         self._model.check_is_current()
         if not isinstance(network, KOSSNetwork):
-            raise ValueError("only KOSS has a filter to stream; export TimePro instead")
+            raise ValueError(
+                "only KOSS can be streamed, a series at a time; export TimePro instead"
+            )
         if len(self.layout.series_names or ()) > 1:
             raise ValueError("each series has a scaler of its own, so pass series=")
         self._typical_dt = float(network.typical_dt)
@@ -62,6 +64,7 @@ class Stream:
         self._count = 0
         weights = (x.double().numpy().tobytes() for x in network.state_dict().values())
         self._model_id = hashlib.sha256(b"".join(weights)).hexdigest()
+        self._series_id = f"{series} {self._static}"
         self._estimate(self._rows[:1].T)  # compile now, not in real time
 
     def _numbers(self, given: Mapping[str, Any], names: Sequence[str]) -> list[float]:
@@ -196,12 +199,23 @@ class Stream:
         """Write the state, without the model. A crash while writing leaves the older file."""
         partial = Path(f"{path}.partial")
         with partial.open("wb") as file:
-            np.savez(file, rows=self._rows, count=self._count, model=self._model_id)
+            np.savez(
+                file,
+                rows=self._rows,
+                count=self._count,
+                model=self._model_id,
+                series=self._series_id,
+            )
         partial.replace(path)
 
     def restore(self, path: str | PathLike[str]) -> None:
-        """Carry on from a state that a stream of the same model saved."""
+        """Carry on from a state that a stream of the same model and series saved."""
         with np.load(path) as saved:
             if saved.get("model") != self._model_id or saved["rows"].shape != self._rows.shape:
                 raise ValueError(f"{path} is not the state of a stream of this model")
+            if saved["series"] != self._series_id:
+                raise ValueError(
+                    f"{path} is the state of another series: its id and static covariates are "
+                    f"{saved['series']}, and this stream's are {self._series_id}"
+                )
             self._rows, self._count = saved["rows"], int(saved["count"])

@@ -11,11 +11,9 @@ from torch import Tensor
 
 from koss_plugins._shapes import Float
 from koss_plugins.adapters.standalone import Fitted, History
-from koss_plugins.insight.timepro import weights_at
 from koss_plugins.insight.watching import batches, spaced
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.periods import autocorrelation, find_periods
-from koss_plugins.networks import TimeProNetwork
 from koss_plugins.networks.validation import check_integer
 
 _MOST_FORECASTS, _MOST_STEPS = 4096, 2**19
@@ -117,19 +115,10 @@ def _unused_period(histories: list[History], found: _Forecasts, held_out: int) -
     return 1 - least / max(late.error(late.forecast), 1e-9), period
 
 
-def _evenness(history: History) -> float:
-    """How near the lag weights are to the even ones that they start from: 1 is unmoved."""
-    steps, picked = len(history.times), list(range(min(len(history.names), 64)))
-    ends = spaced(min(history.model.layout.input_size, steps), steps, 16)
-    weights = weights_at(history, ends, picked)["lag_weights"].flatten(2)
-    return 1 - float((weights - 1 / weights.shape[-1]).abs().sum(-1).mean()) / 2
-
-
 def diagnose(histories: list[History], fitted: Fitted, held_out: int) -> pd.DataFrame:
     """A row for each sign. Its measure is NaN where the data can't tell."""
     check_integer("held_out", held_out, 0)
     histories = histories[:: -(-len(histories) // _MOST_HISTORIES)]
-    network = histories[0].model.network
     trained_on = _forecasts(histories, lambda steps: (0, steps - held_out))
     unseen = _forecasts(histories, lambda steps: (steps - held_out, steps))
     judged = unseen if len(unseen.actual) else trained_on
@@ -161,12 +150,6 @@ def diagnose(histories: list[History], fitted: Fitted, held_out: int) -> pd.Data
             f"Raise {lookback} to {2 * period}, two of the data's periods.",
         ),
     ]
-    if isinstance(network, TimeProNetwork) and network.config.time_branch:
-        advice = "Raise learning_rate or max_steps: the lag weights are still where they started."
-        several = len(network.lag_windows.lags) > 1
-        rows.append(
-            ("idle lag weights", _evenness(histories[0]) if several else math.nan, 0.9, advice)
-        )
     table = pd.DataFrame(rows, columns=["sign", "measure", "limit", "advice"])
     table.insert(3, "found", table["measure"] > table["limit"])
     return table.assign(advice=table["advice"].where(table["found"], ""))

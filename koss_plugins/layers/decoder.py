@@ -32,6 +32,7 @@ _FILTERS = len(LEVEL_RATES) + MOST_PERIODS * _PER_PERIOD
 _SLOPES = len(SLOPE_RATES) + len(RESIDUAL_RATES)
 _STEP_FEATURES, _CYCLE_FEATURES = 5 + _SLOPES, 5
 _OUTPUTS = (_SLOPES, 1, 1, 1, 1, len(KNOTS) - 1)
+_WILD = 3.0
 _SHARPNESS = 4.0  # a filter's first weight is its error to the power of minus this
 
 
@@ -83,7 +84,9 @@ class Decoder(nn.Module):
     ) -> Decoded:
         """`elapsed` is the time from the origin to each step."""
         bank, unit = filtered.bank, evidence.unit
-        context = silu(leading_inputs(self.evidence, evidence.at_origin) + self.state(state))
+        # Pretraining has seen few values this wild, and one of them can pinch an interval shut.
+        told = evidence.at_origin if self.training else evidence.at_origin.clamp(-_WILD, _WILD)
+        context = silu(leading_inputs(self.evidence, told) + self.state(state))
         context = context + silu(self.context(context))
 
         (levels, *seasonal), known = bank.forecasts(ahead)

@@ -127,6 +127,12 @@ class SeasonalMemory(NamedTuple):
     """With it, a period also gets a smoothed season, and seasons that scale with the level."""
 
 
+def whole_cycles(periods: Sequence[int]) -> int:
+    """The last period, in whole cycles of the first if that is near: 364 days keep the weekdays."""
+    rounded = periods[0] * round(periods[-1] / periods[0])
+    return rounded if abs(rounded / periods[-1] - 1) < 0.005 else periods[-1]
+
+
 class Season:
     """The filters of one period. `base` is a forecast that knows nothing of that period."""
 
@@ -134,9 +140,7 @@ class Season:
         self, seen: Observations, memory: SeasonalMemory, periods: Sequence[int], base: Tensor
     ) -> None:
         x, first, self.exact_period = seen.values, periods[0], periods[-1]
-        # A season of 364 days keeps the weekdays, and its anomaly of 365 the dates.
-        rounded = first * round(self.exact_period / first)
-        self.period = rounded if abs(rounded / self.exact_period - 1) < 0.005 else self.exact_period
+        self.period = whole_cycles(periods)  # the anomaly keeps the exact one, and so the dates
         self.neighbour = first if self.period >= 3 * first else 1
         self.is_known = is_phase_known(seen.weight, self.period)
         self.states = track_phases(memory.season.of(seen, x), memory.season.decay, self.period)

@@ -1,22 +1,34 @@
 """TimePro's block: one state over variables, one over lags, and their outer product."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from koss_plugins._shapes import Float
-from koss_plugins.layers.lags import Lagged
+from koss_plugins._shapes import Float, Int
+from koss_plugins.layers.lags import lag_windows
+from koss_plugins.layers.mixing import Alignment, Mixing, Pool
 from koss_plugins.ops import Backend, linear_scan
 
 FusionKind: TypeAlias = Literal["outer", "concat"]
-Tokens: TypeAlias = Float[Tensor, "batch time variables size"]
-States: TypeAlias = Float[Tensor, "batch time variables state"]
+Tokens: TypeAlias = Float[Tensor, "rows time size"]
+States: TypeAlias = Float[Tensor, "rows time state"]
 
-_INITIAL_RATES = (0.3, 4.0)
-_LAG_PACE = 10.0  # the lags' logits are stored divided by this, to move far in a short fit
+SIGNALS = 2
+_INITIAL_RATES = (6.0, 0.01)
+_ALONE = 0.05  # a series that gives the others less weight than this hardly hears them
+_LARGEST_UPDATE = 2.0
+
+
+class Signals(NamedTuple):
+    """What each series tells the others, in units of its own size. It is 0 where missing."""
+
+    values: Float[Tensor, "rows time signals"]
+    """The deviation from a slow level, and then the innovation."""
+    mask: Float[Tensor, "rows time 1"]
+    panel: Alignment
 
 
 class Recurrence(nn.Module):
@@ -26,106 +38,130 @@ class Recurrence(nn.Module):
         super().__init__()
         self.backend = backend
         self.step = nn.Linear(size, 1)
-        slowest, fastest = map(math.log, _INITIAL_RATES)
-        self.log_rate = nn.Parameter(torch.linspace(slowest, fastest, state_size))
+        fastest, slowest = map(math.log, _INITIAL_RATES)
+        # In this order the first few states, which a smaller model keeps, span the range too.
+        spread = torch.arange(state_size) * (math.sqrt(5) - 1) / 2 % 1
+        self.log_rate = nn.Parameter(fastest + (slowest - fastest) * spread)
 
-    def decay(self, X: Tokens) -> States:
-        step = self.step(X)
-        step = softplus(step.to(torch.promote_types(step.dtype, torch.float32)))
-        return torch.exp(step * -self.log_rate.clamp(max=20).exp())
+    def decay(self, step: Tensor) -> Tensor:
+        return torch.exp(softplus(step) * -self.log_rate.clamp(max=20).exp())
 
     def forward(self, X: Tokens, drive: States) -> States:
-        return linear_scan(self.decay(X), drive, backend=self.backend).to(drive.dtype)
+        """Each state's drive is scaled by its usual loss, so that a slow one is no larger."""
+        usual = self.decay(self.step.bias)
+        return linear_scan(self.decay(self.step(X)), (1 - usual) * drive, backend=self.backend)
 
 
 class VariableBranch(nn.Module):
     def __init__(
-        self, size: int, state_size: int, mixing: nn.Module, dropout: float, backend: Backend
+        self, size: int, state_size: int, rank: int, dropout: float, backend: Backend
     ) -> None:
         super().__init__()
-        self.mixing = mixing
-        self.dropout = nn.Dropout(dropout)
+        self.mixing = Mixing(size, rank)
+        self.dropout = dropout
         self.Wg = nn.Linear(size, state_size, bias=False)
+        self.agreement = nn.Linear(3 * SIGNALS, state_size, bias=False)
         self.recurrence = Recurrence(size, state_size, backend)
 
-    def forward(self, X: Tokens, U: Tensor | None) -> tuple[States, Tensor | None]:
-        """`Hvar`, and the lag windows `U` followed by those of the mixed signal, `S U`."""
-        drive = self.Wg(X)
-        mixed = self.mixing(X, drive if U is None else torch.cat([drive, U.to(drive.dtype)], -1))
-        if self.training:
-            # Together the variables give away the date, which a network would learn by heart.
-            mixed = mixed * self.dropout(torch.ones_like(mixed[:, :1, :, :1]))
-        if U is None:
-            return self.recurrence(X, mixed), None
-        drive, SU = mixed.split([drive.shape[-1], U.shape[-1]], -1)
-        return self.recurrence(X, drive), torch.cat([U, SU], -1)
+    def _sent(self, X: Tokens, signals: Signals) -> Tensor:
+        return torch.cat([signals.values, self.Wg(X)], -1)
+
+    def pool(self, X: Tokens, signals: Signals) -> Pool:
+        return self.mixing.pool(X, self._sent(X, signals), *signals[1:])
+
+    def forward(self, X: Tokens, signals: Signals, pool: Pool | None) -> tuple[States, Tensor]:
+        """`Hvar`, and the signals of the other series, as mixed by `S`."""
+        mixed, own = self.mixing(X, self._sent(X, signals), *signals[1:], pool)
+        heard, drive = mixed.tensor_split([SIGNALS], -1)
+        heard = (heard - own * signals.values) / (1 + _ALONE - own)
+        products = torch.cat([heard, heard.abs(), (heard * signals.values).tanh()], -1)
+        drive = drive + self.agreement(products)
+        if self.training and self.dropout:
+            # Together the series give away the date, which a network would learn by heart.
+            hears = torch.rand_like(own[:, :1]) >= self.dropout
+            heard, drive = heard * hears, drive * hears
+        return self.recurrence(X, drive), heard
+
+
+class LagWeights(nn.Module):
+    """`B (w * U)`. These weights belong to a dataset's lags, so they start silent."""
+
+    preference: Tensor
+    """The logits that the lags have in the training part."""
+
+    def __init__(self, lags: int, state_size: int) -> None:
+        super().__init__()
+        self.Wlag = nn.Linear(lags, lags)
+        self.B = nn.Linear(lags, state_size, bias=False)
+        self.register_buffer("preference", torch.zeros(lags))
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def weights(self, U: Float[Tensor, "*batch lags"]) -> Float[Tensor, "*batch lags"]:
+        return (self.Wlag(U) + self.preference).softmax(-1)
+
+    def forward(self, U: Float[Tensor, "rows time lags"]) -> States:
+        return self.B(self.weights(U) * U) * math.sqrt(U.shape[-1])  # as the weights sum to 1
 
 
 class TimeBranch(nn.Module):
+    """A series' own memory: of its tokens, and of its weighted lag windows."""
+
     def __init__(self, size: int, state_size: int, lags: int, backend: Backend) -> None:
         super().__init__()
-        self.Wlag = nn.Linear(lags, lags, bias=False)
-        nn.init.zeros_(self.Wlag.weight)
-        self.preference = nn.Parameter(torch.zeros(lags))
-        self.B = nn.Linear(lags, state_size, bias=False)
-        nn.init.normal_(self.B.weight)  # the weights sum to 1, so this input is small
+        self.Wx = nn.Linear(size, state_size, bias=False)
+        self.lagged = LagWeights(lags, state_size) if lags else None
         self.recurrence = Recurrence(size, state_size, backend)
 
-    def weights(self, U: Float[Tensor, "*batch lags"]) -> Float[Tensor, "*batch lags"]:
-        return (self.Wlag(U) + _LAG_PACE * self.preference).softmax(-1)
-
-    def forward(self, X: Tokens, U: Float[Tensor, "*batch lags"]) -> tuple[States, Tensor]:
-        """`Htime`, and the weighted lag windows."""
-        weighted = self.weights(U) * U
-        return self.recurrence(X, self.B(weighted)), weighted
+    def forward(self, X: Tokens, deviations: Tensor, lags: Int[Tensor, " lags"]) -> States:
+        drive = self.Wx(X)
+        if self.lagged is not None:
+            drive = drive + self.lagged(lag_windows(deviations, lags))
+        return self.recurrence(X, drive)
 
 
 class Fusion(nn.Module):
     """`flatten([Hvar, 1] outer [Htime, 1]) Wfuse`, with `Wfuse` held as `size` rank-one terms.
 
-    The ones let each state through by itself. With "concat", or one state, the map is linear.
+    The ones let each state through by itself. With "concat" the map is linear.
     """
 
-    def __init__(self, size: int, state_size: int, states: int, kind: FusionKind) -> None:
+    def __init__(
+        self, size: int, state_size: int, kind: FusionKind, variable: bool, time: bool
+    ) -> None:
         super().__init__()
         self.kind = kind
-        factors = [nn.Linear(state_size, size) for _ in range(states)]
-        self.factors = nn.ModuleList(factors)
+        self.offset = nn.Parameter(torch.ones(size))
+        self.variable = nn.Linear(state_size, size, bias=False) if variable else None
+        self.time = nn.Linear(state_size, size, bias=False) if time else None
         self.projection = nn.Linear(size, size)
-        if kind == "outer" and states == 2:
-            for factor in factors:
-                nn.init.ones_(factor.bias)
 
-    def forward(self, states: list[States]) -> Tokens:
-        fused, *other = (factor(H) for factor, H in zip(self.factors, states, strict=True))
-        if other:
-            fused = fused * other[0] if self.kind == "outer" else fused + other[0]
+    def forward(self, Hvar: States | None, Htime: States | None) -> Tokens:
+        fused = self.offset if self.variable is None else self.offset + self.variable(Hvar)
+        if self.time is not None:
+            fused = fused + self.time(Htime) * (fused if self.kind == "outer" else 1)
         return self.projection(fused)
 
 
 class HyperStateBlock(nn.Module):
     def __init__(
-        self, size: int, variable: VariableBranch | None, time: TimeBranch | None, fusion: Fusion
+        self, variable: VariableBranch | None, time: TimeBranch | None, fusion: Fusion
     ) -> None:
         super().__init__()
         self.variable, self.time, self.fusion = variable, time, fusion
-        self.norm = nn.LayerNorm(size)
 
-    def forward(self, X: Tokens, lagged: Lagged | None) -> tuple[Tokens, Float[Tensor, ""]]:
-        """The new tokens, and how badly the weighted lags predict the step after each patch.
-
-        As a loss, the second points the lag weights at real delays, even at those that the linear
-        shortcut has already explained.
-        """
-        states, U, miss = [], None if lagged is None else lagged.values, X.new_zeros(())
+    def forward(
+        self, X: Tokens, signals: Signals, lags: Int[Tensor, " lags"], pool: Pool | None = None
+    ) -> tuple[Tokens, Float[Tensor, "rows time heard"]]:
+        """The new tokens, and each series' deviation followed by that of the others."""
+        Hvar = Htime = None
+        deviations = signals.values[..., :1]
         if self.variable is not None:
-            Hvar, U = self.variable(X, U)
-            states.append(Hvar)
-        if self.time is not None and lagged is not None:
-            Htime, weighted = self.time(X, U)
-            states.append(Htime)
-            # The reflected padding can hold the very value to predict.
-            real = (~lagged.reflected).repeat(1, 1, weighted.shape[-1] // lagged.values.shape[-1])
-            error = (weighted * real).sum(-1) - lagged.following
-            miss = (error.abs() * lagged.following_seen).mean()
-        return self.norm(X + self.fusion(states)), miss
+            Hvar, heard = self.variable(X, signals, pool)
+            deviations = torch.cat([deviations, heard[..., :1]], -1)
+        if self.time is not None:
+            Htime = self.time(X, deviations, lags)
+        update = self.fusion(Hvar, Htime)
+        # The norm acts on the update, so that a block which adds nothing changes nothing.
+        norm = (1 + update.square().mean(-1, keepdim=True) / _LARGEST_UPDATE**2).rsqrt()
+        return X + update * norm, deviations

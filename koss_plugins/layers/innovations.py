@@ -1,6 +1,7 @@
 """What the state block reads: the innovations of fixed filters, in units of their running size."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,13 @@ def leading_inputs(layer: nn.Linear, x: Tensor) -> Tensor:
     return linear(x, layer.weight[:, : x.shape[-1]], layer.bias)
 
 
+class Embedded(NamedTuple):
+    tokens: Float[Tensor, "batch time size"]
+    innovation: Float[Tensor, "batch time 1"]
+    """That of one good filter, in units of `size`, and squashed."""
+    size: Float[Tensor, "batch time 1"]
+
+
 class Innovations(nn.Module):
     """Embeds each step. Neither the scale nor the level of a series reaches the result."""
 
@@ -45,7 +53,7 @@ class Innovations(nn.Module):
         zero: Float[Tensor, "batch time 1"],
         periods: Sequence[int],
         dt: Float[Tensor, "batch time 1"] | None,
-    ) -> Float[Tensor, "batch time size"]:
+    ) -> Embedded:
         x, mask = seen.values, seen.weight
         per_step = (-self.rates[:-2] * (1 if dt is None else dt)).exp()
         level, residual, size_decay = per_step.split([len(_LEVEL_RATES), 1, 1], -1)
@@ -80,4 +88,7 @@ class Innovations(nn.Module):
             seasonal = squash(part / size)
             gained = (size / sizes[..., :1]).log() / 2
             inputs.append(torch.cat([seasonal, seasonal[..., 2:].abs(), gained + 1], -1) * is_known)
-        return self.outputs(silu(leading_inputs(self.inputs, torch.cat(inputs, -1))))
+        tokens = self.outputs(silu(leading_inputs(self.inputs, torch.cat(inputs, -1))))
+        best = min(len(periods), 1)
+        innovation, size = innovations[best][..., -1 if best else 1, None], sizes[..., best, None]
+        return Embedded(tokens, squash(innovation / size), size)

@@ -46,7 +46,7 @@ def find_periods(correlation: Float[Tensor, " time"], longest: int, most: int) -
     return tuple(sorted(found))
 
 
-class SavedLags(nn.Module):
+class SavedIntegers(nn.Module):
     """Whole numbers that a `state_dict` keeps, and that a step reads without a device sync."""
 
     def __init__(self, values: tuple[int, ...] = ()) -> None:

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.filters import Ahead, Observations, is_phase_known, track, track_phases
 from koss_plugins.layers.innovations import LEAST_SIZE
-from koss_plugins.layers.periods import SavedLags
+from koss_plugins.layers.periods import SavedIntegers
 from koss_plugins.layers.time_axis import at, lagged
 from koss_plugins.ops import Backend
 
@@ -56,7 +56,7 @@ class Regression(nn.Module):
     def __init__(self, features: int, backend: Backend) -> None:
         super().__init__()
         self.backend, self.knees = backend, _KNEES if features <= _MOST_BENT else ()
-        self.period = SavedLags()
+        self.period = SavedIntegers()
         """The one whose season the innovations are free of, if any."""
         terms = features * (1 + len(self.knees))
         self.register_buffer("pooled", torch.zeros(terms))

@@ -2,8 +2,7 @@
 
 from koss_plugins.networks.base import Network, NetworkConfig
 from koss_plugins.networks.koss import KOSSConfig, KOSSNetwork
-from koss_plugins.networks.monitor import DivergenceError
-from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.recipe import DivergenceError, Recipe
 from koss_plugins.networks.timepro import TimeProConfig, TimeProNetwork
 from koss_plugins.networks.window import Forecast, Shapes, Window
 

@@ -1,13 +1,16 @@
 """What the networks share: their hyperparameters, and how they are saved."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self, get_args
 
 import torch
 from torch import Tensor, nn
 
-from koss_plugins.networks.migration import FORMAT_VERSION, saved_format
+from koss_plugins.layers.innovations import MOST_PERIODS
+from koss_plugins.networks.bounds import BoundsSetting, check_bounds
+from koss_plugins.networks.formats import FORMAT_VERSION, saved_format
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Forecast, Shapes, Window
@@ -20,20 +23,33 @@ LONGEST_WINDOW = 2**17
 class NetworkConfig:
     """The hyperparameters of every network. docs/models.md describes them."""
 
+    name: ClassVar[str]
     recipe: ClassVar[Recipe]
     multivariate: ClassVar[bool] = False
-    """Whether the series of a window inform each other."""
+    """Whether a window holds all the series of a panel."""
 
+    periods: Sequence[int] | None = None
+    bounds: BoundsSetting = "auto"
     hidden_size: int = 32
     state_size: int = 8
     n_layers: int = 1
     head_size: int = 128
     patch_length: int | None = None
-    dropout: float = 0.1
-    spectral_loss: float = 0.5
+    dropout: float = 0.05
+    spectral_loss: float = 0.0
+    window_map: bool = True
     backend: Backend = "auto"
 
     def __post_init__(self) -> None:
+        if self.periods is not None:
+            if not isinstance(self.periods, tuple | list) or len(self.periods) > MOST_PERIODS:
+                raise ValueError(
+                    f"periods must be None or a list of up to {MOST_PERIODS} whole numbers of "
+                    f"steps, got {self.periods!r}"
+                )
+            for period in self.periods:
+                check_integer("periods' every entry", period, 2)
+        check_bounds(self.bounds)
         check_integer("hidden_size", self.hidden_size, 1, 4096)
         check_integer("state_size", self.state_size, 1, 128)
         check_integer("n_layers", self.n_layers, 1, 64)
@@ -42,7 +58,17 @@ class NetworkConfig:
             check_integer("patch_length", self.patch_length, 1, 1024)
         check_number("dropout", self.dropout, 0, 1, "[)")
         check_number("spectral_loss", self.spectral_loss, 0, 1)
+        check_choice("window_map", self.window_map, (True, False))
         check_choice("backend", self.backend, get_args(Backend))
+
+    @property
+    def scans(self) -> Backend:
+        """The back end for scans of centred values, for which float32 is enough."""
+        return "fastest" if self.backend == "auto" else self.backend
+
+    @property
+    def mixes_series(self) -> bool:
+        return False
 
     @property
     def control_columns(self) -> dict[str, str]:
@@ -55,7 +81,7 @@ class NetworkConfig:
 
     def series_in_step(self, series: int) -> int:
         """How many of a window's series a training step should draw."""
-        return series
+        return 1
 
     def build(self, shapes: Shapes) -> "Network":
         raise NotImplementedError
@@ -71,10 +97,6 @@ class Network(nn.Module):
         self.config, self.shapes = config, shapes
 
     def forward(self, window: Window) -> Forecast:
-        raise NotImplementedError
-
-    def untrained(self) -> Self:
-        """A copy with what a fit took from the data before its first step, and no more."""
         raise NotImplementedError
 
     def for_export(self) -> Self:

@@ -11,7 +11,7 @@ from koss_plugins._shapes import Float
 from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.innovations import squash
 from koss_plugins.layers.normalisation import standardise
-from koss_plugins.layers.regression import Regression
+from koss_plugins.layers.regression import Effects, Regression
 from koss_plugins.layers.time_axis import at
 from koss_plugins.networks.rows import Rows
 from koss_plugins.networks.window import Shapes
@@ -112,20 +112,26 @@ class Drivers(nn.Module):
         products = (z[..., 1:] * z[..., :-1] * pairs).sum((0, 2))
         self.persistence.copy_((products / (z.square().sum((0, 2)) + 1e-9)).clamp(0.01, 1.0))
 
-    def without_effects(self, rows: Rows, timed: Timed, ahead: Ahead) -> tuple[Tensor, ...]:
-        """The values less the regression's effects, and the shift and factor of the steps ahead."""
-        assert self.regression is not None
-        terms = self.regression.terms(timed.so_far(rows))
+    def without_effects(self, rows: Rows) -> tuple[Tensor, Effects | None]:
+        """The values less the regression's effects, and those effects."""
+        if self.regression is None:
+            return rows.values, None
+        terms = self.regression.terms(self.timed(rows).so_far(rows))
         effects = self.regression(rows.values, terms, rows.mask)
         shift, factor = effects.split(effects.of(terms))
-        coming = self.regression.terms(timed.at(ahead.origins + ahead.steps, ahead.origins))
-        return (rows.values - shift) / factor, *effects.split(effects.of(coming, ahead))
+        return (rows.values - shift) / factor, effects
+
+    def coming(self, effects: Effects, rows: Rows, ahead: Ahead) -> tuple[Tensor, Tensor]:
+        """What the regression adds to the steps ahead, and multiplies them by."""
+        assert self.regression is not None
+        z = self.timed(rows).at(ahead.origins + ahead.steps, ahead.origins)
+        return effects.split(effects.of(self.regression.terms(z), ahead))
 
     def forward(
-        self, rows: Rows, timed: Timed, ahead: Ahead, periods: Sequence[int]
+        self, rows: Rows, ahead: Ahead, periods: Sequence[int]
     ) -> Float[Tensor, "rows origins steps 1+width"]:
         """A move of the forecast in units of its spread, and an input to the decoder."""
-        origins, features = ahead.origins, []
+        origins, timed, features = ahead.origins, self.timed(rows), []
         if self.regression is not None:
             steps = origins + ahead.steps
             period = periods[0] if periods else 2

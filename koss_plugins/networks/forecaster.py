@@ -11,7 +11,8 @@ from koss_plugins.layers.derivative import Derivative
 from koss_plugins.layers.evidence import weigh_evidence
 from koss_plugins.layers.filters import Ahead, Observations
 from koss_plugins.layers.gains import AdaptiveFilters, Controls, Filtered
-from koss_plugins.layers.innovations import Innovations
+from koss_plugins.layers.innovations import Embedded, Innovations
+from koss_plugins.layers.mixing import Alignment
 
 
 class Series(NamedTuple):
@@ -24,6 +25,9 @@ class Series(NamedTuple):
     """What a value of 0 has become."""
     periods: Sequence[int] = ()
     controls: Controls = Controls()
+    panel: Alignment | None = None
+    identity: Float[Tensor, "batch time size"] | None = None
+    """What tells a series from the others of its panel, besides its innovations."""
 
 
 class Forecaster(nn.Module):
@@ -45,15 +49,12 @@ class Forecaster(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.decoder = Decoder(size, width)
 
-    def filter(self, series: Series) -> tuple[Float[Tensor, "batch time size"], Filtered]:
-        """The block's state at every step, and the filters under its gains."""
-        values, mask, zero, periods, controls = series
-        seen = Observations(values, mask.to(values.dtype), backend=self.backend)
-        zero, dt = zero.expand_as(values), controls.dt
-        state = self.innovations(seen, zero, periods, dt)
-        for block in self.blocks:
-            state = block(state, None if dt is None else dt[..., 0])
-        return state, self.filters(state, seen, zero, periods, controls)
+    def observations(self, series: Series) -> Observations:
+        return Observations(series.values, series.mask.to(series.values), backend=self.backend)
+
+    def embed(self, series: Series) -> Embedded:
+        zero = series.zero.expand_as(series.values)
+        return self.innovations(self.observations(series), zero, series.periods, series.controls.dt)
 
     def forward(
         self,
@@ -62,8 +63,23 @@ class Forecaster(nn.Module):
         elapsed: Float[Tensor, "batch origins steps 1"] | None = None,
         covariates: Float[Tensor, "batch origins steps width"] | None = None,
     ) -> tuple[Decoded, Filtered]:
-        state, filtered = self.filter(series)
-        evidence = weigh_evidence(filtered, series.mask.to(state.dtype), ahead)
+        state, dt = self.embed(series).tokens, series.controls.dt
+        for block in self.blocks:
+            state = block(state, None if dt is None else dt[..., 0])
+        return self.decode(state, series, ahead, elapsed, covariates)
+
+    def decode(
+        self,
+        state: Float[Tensor, "batch time size"],
+        series: Series,
+        ahead: Ahead,
+        elapsed: Tensor | None,
+        covariates: Tensor | None,
+    ) -> tuple[Decoded, Filtered]:
+        """From the blocks' state on: the filters under its gains, and the decoder."""
+        seen, zero = self.observations(series), series.zero.expand_as(series.values)
+        filtered = self.filters(state, seen, zero, series.periods, series.controls)
+        evidence = weigh_evidence(filtered, seen.weight, ahead)
         elapsed = ahead.steps[..., None].to(state.dtype) if elapsed is None else elapsed
         state = self.dropout(ahead.latest(state))
         return self.decoder(state, filtered, evidence, ahead, elapsed, covariates), filtered

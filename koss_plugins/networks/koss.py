@@ -1,21 +1,18 @@
 """KOSS: a bank of filters whose gains a Kalman state-space block sets, and a decoder."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor
 
 from koss_plugins.layers.derivative import Derivative, DerivativeKind
-from koss_plugins.layers.innovations import MOST_PERIODS
 from koss_plugins.layers.koss_block import KOSSBlock
 from koss_plugins.networks.base import NetworkConfig
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.forecaster import Forecaster
-from koss_plugins.networks.pretrained import load_pretrained
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Shapes
@@ -25,13 +22,11 @@ from koss_plugins.networks.window import Shapes
 class KOSSConfig(NetworkConfig):
     """KOSS's hyperparameters. docs/models.md describes them."""
 
+    name: ClassVar[str] = "KOSS"
     recipe: ClassVar[Recipe] = Recipe(
         learning_rate=8e-3, max_steps=None, windows_batch_size=256, weight_decay=0.01
     )
 
-    dropout: float = 0.05
-    spectral_loss: float = 0.0
-    periods: Sequence[int] | None = None
     omega_cutoff: float = 1.5
     derivative: DerivativeKind = "spectral"
     segment_length: int = 16
@@ -43,14 +38,6 @@ class KOSSConfig(NetworkConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.periods is not None:
-            if not isinstance(self.periods, tuple | list) or len(self.periods) > MOST_PERIODS:
-                raise ValueError(
-                    f"periods must be None or a list of up to {MOST_PERIODS} whole numbers of "
-                    f"steps, got {self.periods!r}"
-                )
-            for period in self.periods:
-                check_integer("periods' every entry", period, 2)
         # Just over pi, so that 3.142 and 3.15 pass for it.
         check_number("omega_cutoff", self.omega_cutoff, 0, 3.15, "(]")
         check_choice("derivative", self.derivative, get_args(DerivativeKind))
@@ -88,9 +75,9 @@ class KOSSConfig(NetworkConfig):
     def forecaster(self, **changes: Any) -> Forecaster:
         """With random weights."""
         c = replace(self, **changes)
-        derivative = Derivative(c.derivative, c.omega_cutoff, c.backend)
+        derivative = Derivative(c.derivative, c.omega_cutoff, c.scans)
         sizes = c.hidden_size, c.state_size, c.gain_hidden_size, c.segment_length
-        blocks = [KOSSBlock(*sizes, derivative, c.backend) for _ in range(c.n_layers)]
+        blocks = [KOSSBlock(*sizes, derivative, c.scans) for _ in range(c.n_layers)]
         return Forecaster(blocks, derivative, c.hidden_size, c.head_size, c.dropout)
 
     def build(self, shapes: Shapes) -> "KOSSNetwork":
@@ -103,17 +90,8 @@ class KOSSNetwork(FilterNetwork):
     config: KOSSConfig
 
     def __init__(self, config: KOSSConfig, shapes: Shapes) -> None:
-        forecaster = config.forecaster()
-        load_pretrained(forecaster)
         is_irregular = config.dt_column is not None
-        super().__init__(
-            config, shapes, forecaster, config.periods, config.gain_bounds, is_irregular
-        )
-
-    def untrained(self) -> Self:
-        network, start = copy.deepcopy(self), self.config.build(self.shapes)
-        network.load_state_dict(dict(start.named_parameters()), strict=False)
-        return network
+        super().__init__(config, shapes, config.forecaster(), config.gain_bounds, is_irregular)
 
     def _blocks(self) -> list[KOSSBlock]:
         return [block for block in self.forecaster.blocks if isinstance(block, KOSSBlock)]

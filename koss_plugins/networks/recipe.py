@@ -11,7 +11,18 @@ from torch import nn
 from koss_plugins.networks.validation import check_integer, check_number
 
 _WARMUP_SHARE = 0.1
+_FORECASTS_PER_STEP = 640
 _FEWEST_STEPS, _STEPS_PER_ROOT, _MOST_STEPS = 60, 0.25, 400
+
+
+class DivergenceError(RuntimeError):
+    """Training has gone wrong, and its weights are of no use."""
+
+    def __str__(self) -> str:
+        return (
+            f"training diverged: {self.args[0]}. Lower learning_rate tenfold, keep gradient "
+            "clipping on, and prefer 32-bit or bfloat16 precision to float16"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +45,8 @@ class Recipe:
         check_number("weight_decay", self.weight_decay, 0, math.inf, "[)")
 
     def windows_per_step(self, series: int) -> int:
-        """Left as None, it falls as windows get wider, until a step draws only some series."""
-        return self.windows_batch_size or (16 if series > 64 else max(8, 64 // series))
+        """The origins of a step that draws so many series at each."""
+        return self.windows_batch_size or max(8, min(256, _FORECASTS_PER_STEP // series))
 
     def steps_for(self, values: int) -> int:
         """The length of a fit on so many values."""

@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from koss_plugins._shapes import Bool, Float, Int
+from koss_plugins.layers.filters import Ahead
+from koss_plugins.layers.mixing import Alignment, Pools
 from koss_plugins.layers.time_axis import at
 from koss_plugins.networks.window import Window
 from koss_plugins.ops import is_exporting
+
+
+def for_each_series(ahead: Ahead, series: int) -> Ahead:
+    return Ahead._make(x[:, None].expand(-1, series, -1, -1).flatten(0, 1) for x in ahead)
 
 
 class Rows(NamedTuple):
@@ -28,9 +34,14 @@ class Rows(NamedTuple):
     dt: Float[Tensor, "rows time+horizon 1"] | None
     gain_lower: Float[Tensor, "rows time 1"] | None
     gain_upper: Float[Tensor, "rows time 1"] | None
+    panel: Alignment
+
+    def counted(self, ahead: Ahead) -> Ahead:
+        """With origins that count from the start of each row, and not of the window."""
+        return ahead._replace(origins=(ahead.origins - self.start[..., None]).clamp(min=0))
 
     @classmethod
-    def of(cls, window: Window) -> "Rows":
+    def of(cls, window: Window, pools: Pools | None = None) -> "Rows":
         """Covariates and controls become NaN at the masked steps."""
         mask = window.mask.flatten(0, 1)
         length = mask.shape[1]
@@ -62,4 +73,5 @@ class Rows(NamedTuple):
             aligned(dt),
             aligned(window.gain_lower),
             aligned(window.gain_upper),
+            Alignment(window.mask.shape[1], start - unused, pools or Pools()),
         )

@@ -1,40 +1,50 @@
-"""TimePro: a multivariate network whose state has one part over variables and one over lags."""
+"""TimePro: the forecaster with a state that has one part over variables and one over lags."""
 
-from dataclasses import dataclass
-from typing import ClassVar, get_args
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from koss_plugins.layers.context import WindowContext
-from koss_plugins.layers.differencing import difference, latest_level
+from koss_plugins.layers.decoder import Decoded
+from koss_plugins.layers.derivative import Derivative
+from koss_plugins.layers.differencing import differenced, integrated
+from koss_plugins.layers.filters import Ahead
+from koss_plugins.layers.gains import Filtered
 from koss_plugins.layers.hyper_state_block import (
     Fusion,
     FusionKind,
     HyperStateBlock,
+    LagWeights,
     TimeBranch,
     VariableBranch,
 )
-from koss_plugins.layers.lags import Lags
-from koss_plugins.layers.mixing import MOST_EXACT, ExactMixing, LowRankMixing
-from koss_plugins.layers.normalisation import Standardised, standardise
-from koss_plugins.layers.periods import autocorrelation
+from koss_plugins.layers.innovations import squash
+from koss_plugins.layers.lags import Lags, initial_lags, lag_strengths, longest_automatic
+from koss_plugins.layers.mixing import MOST_EXACT, Mixing, Pool, Pools, merged
+from koss_plugins.layers.periods import SavedIntegers
 from koss_plugins.networks.base import NetworkConfig
+from koss_plugins.networks.drivers import Standardiser
+from koss_plugins.networks.filtering import Distribution, FilterNetwork
+from koss_plugins.networks.forecaster import Series
+from koss_plugins.networks.koss import KOSSConfig
+from koss_plugins.networks.panel_forecaster import PanelForecaster
 from koss_plugins.networks.recipe import Recipe
+from koss_plugins.networks.rows import Rows
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
-from koss_plugins.networks.window import Forecast, Shapes, Window
-from koss_plugins.networks.windowed import WindowNetwork
+from koss_plugins.networks.window import Shapes, Window
 
-_LAG_MISS_WEIGHT = 0.1
+_BLOCK_LR_SCALE = 0.4
+_NEW_LR_SCALE = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class TimeProConfig(NetworkConfig):
     """TimePro's hyperparameters. docs/models.md describes them."""
 
+    name: ClassVar[str] = "TimePro"
     recipe: ClassVar[Recipe] = Recipe(
-        learning_rate=3e-3, max_steps=1200, windows_batch_size=None, weight_decay=0.05
+        learning_rate=8e-3, max_steps=None, windows_batch_size=None, weight_decay=0.01
     )
     multivariate: ClassVar[bool] = True
 
@@ -43,7 +53,7 @@ class TimeProConfig(NetworkConfig):
     lags: Lags = "auto"
     rank: int = 16
     mixing_dropout: float = 0.1
-    series_per_step: int | None = 64
+    series_per_step: int | None = 16
     fusion: FusionKind = "outer"
     variable_branch: bool = True
     time_branch: bool = True
@@ -72,89 +82,123 @@ class TimeProConfig(NetworkConfig):
         if not (self.variable_branch or self.time_branch):
             raise ValueError("variable_branch and time_branch can't both be False")
 
+    @property
+    def mixes_series(self) -> bool:
+        return self.variable_branch
+
     def series_in_step(self, series: int) -> int:
         return min(series, self.series_per_step or series)
+
+    def forecaster(self, input_size: int | None = None, **changes: Any) -> PanelForecaster:
+        """With random weights. Without a lookback it has no lags, as in pretraining."""
+        c = replace(self, **changes)
+        lags = initial_lags(c.lags, input_size) if input_size else torch.arange(0)
+        sizes = c.hidden_size, c.state_size
+
+        def block() -> HyperStateBlock:
+            variable = time = None
+            if c.variable_branch:
+                variable = VariableBranch(*sizes, c.rank, c.mixing_dropout, c.scans)
+            if c.time_branch:
+                time = TimeBranch(*sizes, (1 + c.variable_branch) * len(lags), c.scans)
+            return HyperStateBlock(
+                variable, time, Fusion(*sizes, c.fusion, c.variable_branch, c.time_branch)
+            )
+
+        derivative = Derivative(KOSSConfig.derivative, KOSSConfig.omega_cutoff, c.scans)
+        blocks = [block() for _ in range(c.n_layers)]
+        others = c.hidden_size, c.head_size, c.dropout, lags, c.gradient_checkpointing
+        return PanelForecaster(blocks, derivative, *others)
 
     def build(self, shapes: Shapes) -> "TimeProNetwork":
         return TimeProNetwork(self, shapes)
 
 
-class TimeProNetwork(WindowNetwork):
-    """No weight belongs to a series' position, so series may come in any order."""
+class TimeProNetwork(FilterNetwork):
+    """No weight belongs to a series' position, so series may come in any order and number."""
 
-    usual_restraint = 0.3
     config: TimeProConfig
-    fixed_frame: Tensor
+    forecaster: PanelForecaster
 
     def __init__(self, config: TimeProConfig, shapes: Shapes) -> None:
-        # Few tokens measured as well as many, and the cost is paid for every series.
-        patch_length = -(-shapes.input_size // 4)
-        super().__init__(config, shapes, patch_length, config.lags, echo=config.time_branch)
-        self.context = WindowContext(shapes.input_size, config.hidden_size)
-        self.blocks = nn.ModuleList(self._make_block() for _ in range(config.n_layers))
-        self.register_buffer("fixed_frame", torch.tensor([0.0, 1.0]))  # without instance_norm
+        super().__init__(config, shapes, config.forecaster(shapes.input_size))
+        self.width = SavedIntegers((shapes.series,))
+        """How many series the training part had."""
+        self.frame = None if config.instance_norm else Standardiser(1)
+        self.identity = None
+        if features := shapes.static_features + (self.frame is not None):
+            self.identity = nn.Linear(features, config.hidden_size, bias=False)
+            nn.init.zeros_(self.identity.weight)
+        for block in self.forecaster.blocks:
+            block.lr_scale = _BLOCK_LR_SCALE  # type: ignore[assignment]
+        for name, module in self.forecaster.named_modules():
+            if name.endswith((".lagged", "lag_hints")):  # not pretrained
+                module.lr_scale = _NEW_LR_SCALE
 
-    def _make_block(self) -> HyperStateBlock:
-        config = self.config
-        size, state_size = config.hidden_size, config.state_size
-        variable, time, lags = None, None, len(self.lag_windows.lags)
-        if config.variable_branch:
-            exact = self.shapes.series <= MOST_EXACT
-            mixing = ExactMixing(size) if exact else LowRankMixing(size, config.rank)
-            dropout = config.mixing_dropout
-            variable = VariableBranch(size, state_size, mixing, dropout, config.backend)
-            lags *= 2
-        if config.time_branch:
-            time = TimeBranch(size, state_size, lags, config.backend)
-        states = config.variable_branch + config.time_branch
-        return HyperStateBlock(
-            size, variable, time, Fusion(size, state_size, states, config.fusion)
-        )
+    def look_at(self, window: Window, series: int) -> None:
+        """Finds the lags, and sets the weights that they start with."""
+        self.width.values = (series,)
+        if self.frame is not None:
+            self.frame.calibrate(torch.where(window.mask, window.values, torch.nan)[..., None])
+        lags, size = self.forecaster.lags, self.shapes.input_size
+        is_automatic = isinstance(self.config.lags, str)
+        longest = longest_automatic(size) if is_automatic else int(lags.max())
+        strength = lag_strengths(window.values, window.mask, longest).to(lags.device)
+        strength = strength[: 1 + self.config.variable_branch]
+        if is_automatic:
+            lags.copy_(strength.amax(0).argsort(descending=True, stable=True)[: len(lags)] + 1)
+        for module in self.modules():
+            if isinstance(module, LagWeights):
+                module.preference.copy_((strength[:, lags - 1] + 0.03).log().flatten())
 
-    def _normalise(self, values: Tensor, mask: Tensor) -> Standardised:
-        if self.config.instance_norm:
-            found = standardise(values, mask)
-        else:
-            shift, scale = (x.expand(*values.shape[:-1], 1) for x in self.fixed_frame)
-            found = Standardised((torch.where(mask, values, shift) - shift) / scale, shift, scale)
-        found = found.narrowed(self.restraint)
-        return found._replace(values=self.gaps(found.values, mask))
+    def series_at_once(self, series: int, wanted: int) -> int:
+        is_exact = self.config.variable_branch and max(series, *self.width.values) <= MOST_EXACT
+        return series if is_exact else wanted
 
-    def _calibrate(self, window: Window, span: Tensor, known: Tensor) -> None:
+    def pools(self, parts: list[Window]) -> Pools:
+        """A pass over the parts for each block, so that memory doesn't grow with the series."""
+        pools = super().pools(parts)
+        for _ in self.forecaster.blocks if self.config.variable_branch else ():
+            total: list[Pool] = []
+            for rows in (Rows.of(part, pools) for part in parts):
+                written = self.forecaster.pool(self._as_read(self.series(rows)[0], rows))
+                total = [merged([*total, written])]
+            pools = pools._replace(blocks=(*pools.blocks, *total))
+        return pools
+
+    def run_blocks(self, rows: Rows) -> Tensor:
+        """Their state at every step, without a forecast."""
+        return self.forecaster.state(self._as_read(self.series(rows)[0], rows))
+
+    def _as_read(self, series: Series, rows: Rows) -> Series:
+        for module in self.forecaster.blocks.modules():
+            if isinstance(module, Mixing):
+                module.is_low_rank = self.width.values[0] > MOST_EXACT
+        features = []
+        if self.frame is not None:
+            features.append(self.frame(rows.values))
+        if self.drivers is not None and rows.static is not None:
+            features.append(self.drivers.static(rows.static)[:, None])
+        if self.identity is not None:
+            known = (x.expand(-1, series.mask.shape[1], -1) for x in features)
+            series = series._replace(identity=self.identity(squash(torch.cat([*known], -1))))
         if self.config.differencing:
-            span, known = difference(span, known)
-        correlation = autocorrelation(span, known)
-        self.lag_windows.calibrate(correlation)
-        self.gaps.calibrate(correlation, share=1)
-        self.fixed_frame.copy_(torch.cat(standardise(span.flatten(), known.flatten())[1:]))
-        cutoff = self.shapes.input_size
-        history = self._normalise(span[..., :cutoff], known[..., :cutoff])
-        self.head.calibrate(history, span[..., cutoff:], known[..., cutoff:])
+            values, mask = differenced(series.values, series.mask)
+            series = series._replace(values=values, mask=mask, zero=torch.zeros_like(series.zero))
+        return series
 
-    def forward(self, window: Window) -> Forecast:
-        values, mask = window.values, window.mask
-        if self.config.differencing:
-            values, mask = difference(values, mask)
-        history = self._normalise(values, mask)
-        tokens, ahead = self.tokeniser(history.values, window._replace(mask=mask))
-        tokens = self.context(tokens, history.values, self.head.loudness(history))
-        tokens = tokens.transpose(1, 2).contiguous()
-        lagged = self.lag_windows(history.values, mask) if self.config.time_branch else None
+    def distribution(self, rows: Rows, ahead: Ahead) -> Distribution:
+        if not self.config.differencing:
+            return super().distribution(rows, ahead)
+        every = torch.arange(1, 1 + self.shapes.horizon, device=ahead.steps.device)
+        found = super().distribution(rows, Ahead(ahead.origins, every + 0 * ahead.origins))
+        asked, by_step = ahead.steps[..., None] - 1, ("median", "deviations", "hidden", "unit")
+        return found._replace(**{k: getattr(found, k).take_along_dim(asked, 2) for k in by_step})
 
-        misses = []
-        for block in self.blocks:
-            if self.config.gradient_checkpointing and self.training:
-                tokens, miss = checkpoint(block, tokens, lagged, use_reentrant=False)
-            else:
-                tokens, miss = block(tokens, lagged)
-            misses.append(miss)
-
-        features = tokens.transpose(1, 2).flatten(2)
-        location, unit, extras, departure, stray = self.head(
-            history, features, self.lag_windows.lags, ahead
-        )
-        if self.config.differencing:
-            location = latest_level(window.values, window.mask, history.shift) + location.cumsum(-1)
-            unit = unit.square().cumsum(-1).sqrt()
-        penalty = self.restraint * departure + _LAG_MISS_WEIGHT * sum(misses)
-        return Forecast(location, unit, extras, penalty, stray)
+    def decode(
+        self, series: Series, rows: Rows, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None
+    ) -> tuple[Decoded, Filtered]:
+        decoded, filtered = self.forecaster(self._as_read(series, rows), ahead, elapsed, covariates)
+        if not self.config.differencing:
+            return decoded, filtered
+        return integrated(decoded, series.values, series.mask, ahead, self.config.scans), filtered

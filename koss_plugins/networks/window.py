@@ -1,11 +1,13 @@
 """The records that pass between a host's adapter and a network."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from koss_plugins._shapes import Bool, Float
+from koss_plugins.networks.bounds import Limits
 
 
 class Shapes(NamedTuple):
@@ -22,8 +24,6 @@ class Shapes(NamedTuple):
     """Series in a window."""
     quantiles: tuple[float, ...] = ()
     """In rising order, if that is what the extras are."""
-    median: bool = True
-    """Whether the loss wants the median of the location, as the linear shortcut roughly gives."""
 
 
 class Window(NamedTuple):
@@ -43,9 +43,12 @@ class Window(NamedTuple):
     gain_upper: Float[Tensor, "batch series input_size"] | None = None
     dt_ahead: Float[Tensor, "batch series horizon"] | None = None
 
-    def rows(self, chosen: slice | Tensor) -> "Window":
-        """Part of the batch."""
-        return Window(*(x if x is None else x[chosen] for x in self))  # type: ignore[arg-type]
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Window":
+        return Window._make(None if x is None else change(x) for x in self)
+
+    def part(self, *index: slice | Tensor) -> "Window":
+        """Some of the batch, and then of the series."""
+        return self.map(lambda x: x[index])
 
     def with_controls(
         self, columns: dict[str, str], past: Sequence[str], future: Sequence[str]
@@ -75,17 +78,26 @@ class Forecast(NamedTuple):
     location: Float[Tensor, "batch series horizon"]
     unit: Float[Tensor, "batch series horizon"]
     extras: Float[Tensor, "batch series horizon extras"]
-    penalty: Float[Tensor, ""]
-    """The network's own term of the training objective."""
-    stray: Float[Tensor, ""]
-    """The mean of log(1 + |c|), for the standardised correction c to the linear map."""
-    floor: Float[Tensor, "batch series 1"] | None = None
-    """No quantile lies below it."""
+    limits: Limits | None = None
+    """Whatever is made of the forecast has to stay within them. The location does."""
 
     def is_finite(self) -> bool:
         return all(x.isfinite().all() for x in self[:3])
 
+    def clip(self, x: Float[Tensor, "batch series horizon outputs"]) -> Tensor:
+        return x if self.limits is None else self.limits.clip(x)
+
     def quantiles(self) -> Float[Tensor, "batch series horizon extras"]:
         """The extras as quantiles in rising order, so that they never cross."""
-        found = self.location[..., None] + self.unit[..., None] * self.extras.sort(-1).values
-        return found if self.floor is None else found.maximum(self.floor[..., None])
+        extras = self.extras.sort(-1).values
+        return self.clip(self.location[..., None] + self.unit[..., None] * extras)
+
+
+def joined(parts: Sequence[Any], axis: int) -> Any:
+    """Records of tensors as one, such as the forecasts of parts of a window."""
+    first = parts[0]
+    if first is None or len(parts) == 1:
+        return first
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts), axis)
+    return first._make(joined(field, axis) for field in zip(*parts, strict=True))

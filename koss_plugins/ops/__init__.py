@@ -2,6 +2,7 @@
 
 from koss_plugins.ops._backend import Backend, is_exporting
 from koss_plugins.ops._derivative import spectral_derivative, wavelet_derivative
+from koss_plugins.ops._devices import prefers_cpu
 from koss_plugins.ops._kalman_scan import kalman_scan
 from koss_plugins.ops._linear_scan import linear_scan
 from koss_plugins.ops._observation_filter import observation_filter
@@ -17,6 +18,7 @@ __all__ = [
     "kalman_scan",
     "linear_scan",
     "observation_filter",
+    "prefers_cpu",
     "spectral_derivative",
     "wavelet_derivative",
 ]

@@ -12,7 +12,7 @@ Outputs past the op's results are private to the module, and have no entry in `g
 
 import functools
 import importlib
-import importlib.util
+import typing
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
@@ -21,12 +21,13 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args
 import torch
 from torch import Tensor
 
-Backend: TypeAlias = Literal["auto", "reference", "numba", "triton"]
+from koss_plugins.ops._devices import announce, triton_fault
+
+Backend: TypeAlias = Literal["auto", "fastest", "reference", "numba", "triton"]
 Inputs: TypeAlias = Sequence[Tensor | None]
 
 _Result = TypeVar("_Result")
 _KERNEL_FILES = {"numba": "cpu", "triton": "gpu"}
-_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def is_exporting() -> bool:
@@ -38,22 +39,24 @@ def is_exporting() -> bool:
 
 def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:
     """The back end that runs an op on `x`. `beyond_triton` names a limit that the call is past."""
-    if backend not in ("auto", "reference", "numba", "triton"):
+    if backend not in ("auto", "fastest", "reference", "numba", "triton"):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
     if is_exporting() or x.numel() == 0:
         return "reference"
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 and backend != "fastest":
         beyond_triton = "takes float32, bfloat16 and float16"
-    if not _HAS_TRITON:
-        beyond_triton = "needs the triton package"
-    if backend == "auto":
-        if x.is_cpu:
-            return "numba"
-        return "triton" if x.is_cuda and not beyond_triton else "reference"
+    if backend in ("auto", "fastest"):
+        if x.is_cpu or x.is_meta:
+            return "numba" if x.is_cpu else "reference"
+        if fault := beyond_triton or triton_fault(x.device):
+            announce(f"Triton {fault}, so scans are copied to the CPU and back, which is slower")
+        return "numba" if fault else "triton"
     if backend == "numba" and not x.is_cpu:
         raise ValueError(f"backend 'numba' needs CPU tensors, got {x.device}; use 'auto'")
-    if backend == "triton" and beyond_triton:
-        raise ValueError(f"backend 'triton' {beyond_triton}; use 'auto'")
+    is_gpu_call = backend == "triton" and x.is_cuda
+    fault = beyond_triton or (triton_fault(x.device) if is_gpu_call else "")
+    if backend == "triton" and fault:
+        raise ValueError(f"backend 'triton' {fault}; use 'auto'")
     return backend
 
 
@@ -91,7 +94,14 @@ def run_kernel(
 ) -> tuple[Tensor, ...]:
     """Run the fused kernel of `op`, and return its `results` differentiable outputs."""
     module = f"koss_plugins.ops._{op}.{_KERNEL_FILES[backend]}"
-    return _Fused.apply(module, tuple(options), results, *inputs)
+    like = typing.cast(Tensor, inputs[0])
+    if backend == "numba" and not like.is_cpu:
+        inputs = [x if x is None else x.cpu() for x in inputs]
+    elif backend == "triton" and like.dtype == torch.float64:
+        inputs = [x.float() if x is not None and x.is_floating_point() else x for x in inputs]
+    else:
+        return _Fused.apply(module, tuple(options), results, *inputs)
+    return tuple(y.to(like) for y in _Fused.apply(module, tuple(options), results, *inputs))
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""What a fit takes from the data before its first step: scales, periods and covariates' effects."""
+"""What a fit takes from the data before its first step: bounds, periods and covariates' effects."""
 
 import dataclasses
 import math
@@ -6,18 +6,20 @@ import math
 import torch
 from torch import Tensor
 
-from koss_plugins.layers.filters import Ahead
+from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.quantiles import KNOTS, pinball
+from koss_plugins.networks import Window
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.rows import Rows
 from koss_plugins.training import seasonality
 from koss_plugins.training.origins import Draw, Panel, Part, Sampler
 
-_SAMPLE_VALUES, _LONGEST_SAMPLE = 2**17, 8192
+_SAMPLE_VALUES, _LONGEST_SAMPLE, _SAMPLE_WIDTH = 2**17, 8192, 32
 _BACKTEST_ORIGINS = 768
 # The share of the loss that a choice must save. A long period that the autocorrelation shows may
 # even lose a little, as the backtest's origins have seen fewer of its cycles than a forecast will.
 _CALENDAR_MARGIN, _OTHER_MARGIN, _LIKELY_MARGIN, _REGRESSION_MARGIN = 0.002, 0.03, -0.01, 0.01
+_SECOND_MARGIN = 0.012
 _STRENGTHS = (30.0, 1000.0)
 _CYCLES_FOR_REGRESSION = 4
 
@@ -26,13 +28,8 @@ class _Backtest:
     """The log of the network's loss on one draw, relative to its first, under changing settings."""
 
     def __init__(self, network: FilterNetwork, draw: Draw) -> None:
-        scans, series = draw.window.values.shape[:2]
-        self.network, self.rows = network, Rows.of(draw.window)
-        self.ahead = Ahead(*(x.repeat_interleave(series, 0) for x in draw.ahead))
-        self.target, self.weight = (
-            x.unflatten(0, (scans, -1)).transpose(1, 2).flatten(0, 1)
-            for x in (draw.target, draw.weight)
-        )
+        self.network, self.rows, self.ahead = network, Rows.of(draw.window), draw.ahead
+        self.target, self.weight = (x.view_as(draw.ahead.steps) for x in (draw.target, draw.weight))
         usual = self.rows.values.diff(dim=1).abs().sqrt().mean((1, 2)).nan_to_num().square()
         self.negligible = 1e-3 * usual * self.weight.sum((1, 2))
         self.first: Tensor | None = None
@@ -41,15 +38,15 @@ class _Backtest:
     def of(
         cls, network: FilterNetwork, panel: Panel, sampler: Sampler, part: Part, longest: int
     ) -> "_Backtest | None":
-        sampler = sampler.shortened([longest])
-        origins = _BACKTEST_ORIGINS * math.ceil(sampler.lookback / 700)
+        sampler = sampler.shortened([2 * longest])
+        origins = _BACKTEST_ORIGINS * math.ceil(sampler.lookback / 1100)
         sampler = dataclasses.replace(sampler, origins=origins, whole_horizon=False)
         draw = sampler.draw(panel, part, torch.Generator().manual_seed(0))
         return None if draw is None else cls(network, draw)
 
     def __call__(self, spread: float = 1.0) -> float:
         found = self.network.distribution(self.rows, self.ahead)
-        quantiles = (found.median + spread * found.deviations).maximum(found.floor)
+        quantiles = (found.median + spread * found.deviations).maximum(found.limits.lower)
         per_row = (pinball(self.target[..., None] - quantiles, KNOTS) * self.weight).sum((1, 2))
         if self.first is None:
             self.first = per_row + self.negligible + 1e-30
@@ -60,23 +57,20 @@ class _Backtest:
         return loss if math.isfinite(loss) else math.inf
 
 
+def _spaced(panel: Panel, most: int) -> Tensor:
+    """Some batch rows."""
+    values = panel.series.values
+    count = min(len(values), max(4, most))
+    return torch.linspace(0, len(values) - 1, count, device=values.device).long()
+
+
 def _newest(panel: Panel, ends: Tensor) -> tuple[Rows, Tensor]:
     """A bounded sample of the values before `ends`, and their weights."""
-    batch, series, length = panel.series.values.shape
-    length = min(length, _LONGEST_SAMPLE)
-    count = min(batch, max(4, _SAMPLE_VALUES // (length * series)))
-    rows = torch.linspace(0, batch - 1, count, device=ends.device).long()
+    length = min(panel.series.values.shape[-1], _LONGEST_SAMPLE)
+    rows = _spaced(panel, _SAMPLE_VALUES // length)
     weights = Panel(panel.series._replace(values=panel.weights(), past=None, future=None))
     sample, weight = (Rows.of(x.windows(rows, ends[rows] - 1, length, 0)) for x in (panel, weights))
     return sample, weight.values * weight.mask
-
-
-def _is_nonnegative(panel: Panel) -> bool:
-    """A min-max scaler also leaves no negative value, but its 0 is only the least one so far."""
-    values = torch.where(panel.series.mask, panel.series.values, torch.nan).flatten(0, 1)
-    zeros, tops = (values == 0).sum(-1), values.nan_to_num().amax(-1)
-    is_scaled = ((tops - 1).abs() < 1e-5) & (zeros > 0) & (zeros <= 1 + values.shape[-1] // 100)
-    return not (values < 0).any() and bool(is_scaled.float().mean() < 0.3)
 
 
 def _find_periods(network: FilterNetwork, panel: Panel, sampler: Sampler, sample: Rows) -> None:
@@ -95,11 +89,11 @@ def _find_periods(network: FilterNetwork, panel: Panel, sampler: Sampler, sample
     network.periods.values, length = (), sample.values.shape[1]
     if length < 6:
         return
-    strength = seasonality.strengths(sample.values[..., 0], sample.mask[..., 0], sampler.lookback)
-    singles = seasonality.first_periods(strength)
-    choose(
-        {(p,): _CALENDAR_MARGIN if p in seasonality.CALENDAR else _OTHER_MARGIN for p in singles}
-    )
+    x, mask = sample.values[..., 0], sample.mask[..., 0]
+    strength = seasonality.strengths(x, mask, sampler.lookback)
+    usual = seasonality.calendar(length, sampler.lookback)
+    singles = [*seasonality.first_periods(strength, usual), *seasonality.steadiest(x, mask, usual)]
+    choose({(p,): _CALENDAR_MARGIN if p in usual else _OTHER_MARGIN for p in singles})
     chosen: tuple[int, ...] = network.periods.values
     for first in chosen:
         pairs: dict[tuple[int, ...], float] = {}
@@ -110,7 +104,7 @@ def _find_periods(network: FilterNetwork, panel: Panel, sampler: Sampler, sample
             longer = seasonality.next_on_calendar(short)
             if longer and first in (short, longer) and longer < min(sampler.lookback, 0.8 * length):
                 is_likely = seasonality.stands_out(strength, short, longer)
-                pairs[short, longer] = _LIKELY_MARGIN if is_likely else _CALENDAR_MARGIN
+                pairs[short, longer] = _LIKELY_MARGIN if is_likely else _SECOND_MARGIN
         choose(pairs)
 
 
@@ -129,9 +123,9 @@ def _fit_regression(network: FilterNetwork, panel: Panel, sampler: Sampler) -> N
         regression.multiply.fill_(multiply)
         regression.calibrate(rows.values, drivers.timed(rows).so_far(rows), rows.mask, weight)
 
-    if loss := _Backtest.of(network, panel, sampler, "held out", sampler.lookback // 4):
+    if loss := _Backtest.of(network, panel, sampler, "held out", sampler.lookback // 12):
         losses, earlier = {(False, 0.0): loss() - _REGRESSION_MARGIN}, _newest(panel, border)
-        for multiply in (False, True)[: 1 + bool(network.is_nonnegative)]:
+        for multiply in (False, True)[: 1 + network.bounds.is_nonnegative]:
             pool(*earlier, multiply)
             for strength in _STRENGTHS:
                 regression.strength.fill_(strength)
@@ -141,23 +135,41 @@ def _fit_regression(network: FilterNetwork, panel: Panel, sampler: Sampler) -> N
         regression.strength.fill_(strength)
 
 
+def _read_values(network: FilterNetwork, panel: Panel, sampler: Sampler) -> None:
+    """The series' scale, the bounds that they keep, and what follows where they are flat."""
+    whole = panel.series.part(_spaced(panel, 8 * _SAMPLE_VALUES // panel.series.values.shape[-1]))
+    rows = Rows.of(Window(whole.values, whole.mask))
+    network.bounds.calibrate(rows.values, rows.mask, sampler.horizon)
+    frame = standardise(rows.values[..., 0], rows.mask[..., 0])
+    if not frame.is_flat.all():
+        network.window_map.typical_scale.copy_(frame.scale[~frame.is_flat].median())
+    reach = sampler.lookback, sampler.horizon
+    network.flat.calibrate(rows.values[..., 0], rows.mask[..., 0], *reach, network.aims_at_mean)
+
+
 @torch.no_grad()
 def calibrate(network: FilterNetwork, panel: Panel, sampler: Sampler) -> None:
+    together = panel.thinned(_SAMPLE_WIDTH, torch.Generator().manual_seed(0)).series
+    newest = (x[..., -_LONGEST_SAMPLE:] for x in together[:2])
+    network.look_at(Window(*newest), panel.series.values.shape[1])
+
+    panel = panel.apart()
     whole, drivers, extrapolation = panel.series, network.drivers, network.extrapolation
     regression = None if drivers is None else drivers.regression
-    network.is_nonnegative.fill_(_is_nonnegative(panel))
+    _read_values(network, panel, sampler)
     if whole.dt is not None:
         steps = whole.dt[whole.mask & (whole.dt > 0)]
         network.typical_dt.fill_(steps.median() if len(steps) else 1.0)
     sample, _ = _newest(panel, panel.borders(sampler.horizon)[2])
     if drivers is not None:
         drivers.calibrate(sample, max(1, min(sampler.lookback // 2, 4 * sampler.horizon)))
+    network.window_map.percent.values = (0, 0)
     if regression is not None:
         regression.strength.zero_()
     if extrapolation is not None:
         extrapolation.share.zero_()
 
-    if network.finds_periods:
+    if network.config.periods is None:
         _find_periods(network, panel, sampler, sample)
     if regression is not None:
         _fit_regression(network, panel, sampler)

@@ -18,14 +18,17 @@ from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.training.calibration import calibrate
 from koss_plugins.training.objective import Criterion, Trial, loss_scale, objective, scored
 from koss_plugins.training.origins import Draw, Panel, Part, Sampler
+from koss_plugins.training.window_map import fit_window_map, map_steps, newcomers
 
 _CHECK_AT = 0.5  # of the steps
 _TRIAL_DRAWS, _SPREAD_ORIGINS = 3, 256
 _SHARES = (1.0, 0.6, 0.3)  # of the move
+_MAP_SHARES = ((0.3, 0.7), (0.9,))  # of a forecast, and of a newcomer's
+_LATER_MAP_STEPS = 0.3  # of those before the check
 _PRIOR_HORIZONS = 12  # so many held-out horizons count as much as the network's own spread
 _CAUTION = 0.5  # standard errors
 _SETBACK = 0.05  # a rise of the loss on values that have since been trained on
-_DIVERGED = 30.0  # times the usual error
+_FAR, _DIVERGED = 4.0, 30.0  # times the usual error
 _ATTEMPTS = 20
 
 
@@ -51,6 +54,16 @@ class _Optimism(NamedTuple):
 
     def at(self, loss: float) -> float:
         return self.trust * self.measured + (1 - self.trust) * max(0, self.honest_loss - loss)
+
+
+def _check_convergence(trials: dict[float, Trial]) -> None:
+    """Refuse a move that does harm and goes absurdly far, or far even when it is cut short."""
+    start, whole, least = trials[0], trials[1], trials[min(_SHARES)]
+    is_near = start.distance(whole) < _DIVERGED * max(1, start.error)
+    if not (
+        whole.loss < start.loss or (is_near and start.distance(least) < 1 + _FAR * start.error)
+    ):
+        raise DivergenceError("the forecasts of held-out values are far outside the data")
 
 
 class Fit:
@@ -79,6 +92,7 @@ class Fit:
         """The trial that the check chose."""
         self._optimism = _Optimism()
 
+        network.window_map.requires_grad_(False)  # a host's fine-tuning may have thawed it
         network.aim_at(criterion.quantile)
         with self._evaluating():
             calibrate(network, sample, sampler)
@@ -86,7 +100,9 @@ class Fit:
             criterion.is_absolute and network.config.spectral_loss
         )
         sampler = sampler.shortened(network.periods.values)
-        self.sampler = dataclasses.replace(sampler, whole_horizon=whole_horizon)
+        _, border, end = sample.borders(sampler.horizon)
+        held_out = int((end - border).median()) if sample.series.values.shape[1] > 1 else 0
+        self.sampler = dataclasses.replace(sampler, whole_horizon=whole_horizon, held_out=held_out)
 
     def begin(self, steps: int, seed: int) -> None:
         """Without this call steps go unchecked, as a learning-rate finder wants them."""
@@ -133,12 +149,15 @@ class Fit:
             "the horizon that has weight. Set max_steps=0 to forecast without training"
         )
 
+    def _trained(self) -> list[nn.Parameter]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
     def _weights(self) -> list[Tensor]:
-        return [weight.detach().clone() for weight in self.model.parameters()]
+        return [weight.detach().clone() for weight in self._trained()]
 
     @torch.no_grad()
     def _move(self, start: list[Tensor], goal: list[Tensor], share: float) -> None:
-        for weight, first, last in zip(self.model.parameters(), start, goal, strict=True):
+        for weight, first, last in zip(self._trained(), start, goal, strict=True):
             weight.copy_(torch.lerp(first, last, share) if share else first)
 
     @contextmanager
@@ -149,11 +168,12 @@ class Fit:
             yield
         self.network.train(was_training)
 
-    def _trial(self, part: Part) -> Trial:
+    def _trial(self, part: Part, sampler: Sampler | None = None) -> Trial:
+        sampler = sampler or self.sampler
         generator, count = torch.Generator().manual_seed(1), _TRIAL_DRAWS
         if self.network.shapes.extras:  # a spread can't be told from few origins
             count *= min(max(1, _SPREAD_ORIGINS // self.sampler.origins), 4)
-        draws = (self.sampler.draw(self.sample, part, generator) for _ in range(count))
+        draws = (sampler.draw(self.sample, part, generator) for _ in range(count))
         return Trial(self.network, self.criterion, [draw for draw in draws if draw])
 
     def _horizons(self, part: Part) -> float:
@@ -169,30 +189,54 @@ class Fit:
             self._move(before, trained, 0)
             trials = {0.0: (start := self._trial("held out"))}
             if start.draws:
+                if self.network.shapes.extras:  # a host's loss may have weights, so score them now
+                    everything = self._trial("all")
+                    _ = everything.best_spread, start.best_spread
                 for share in _SHARES:
                     self._move(before, trained, share)
                     trials[share] = start.again()
+                _check_convergence(trials)
                 self.share = self._best_share(trials)
-                self._held_out = trials[self.share] if self.share else None
-            if self.share and self.network.shapes.extras:
-                self._move(before, trained, 0)
-                self._measure_optimism(start, trials[self.share], before, trained)
-            self._move(before, trained, self.share)
+                self._move(before, trained, self.share)
+                kept = self._weigh_map(trials[self.share])
+                self._held_out = kept if self.share else None
+                if kept is not start and self.network.shapes.extras:
+                    self._measure_optimism(everything, start, kept)
         self._kept = self._checked = self._weights()
         if not self.share:
             self._finish()
 
-    def _measure_optimism(
-        self, start: Trial, kept: Trial, before: list[Tensor], trained: list[Tensor]
-    ) -> None:
-        """From the weights `before`, and then from those that the check keeps."""
-        everything = self._trial("all")
+    def _fit_map(self, part: Part, length: float) -> bool:
+        values = int(self.sample.series.mask.sum())
+        steps = round(length * map_steps(self.steps or 0, values)) * self.network.takes_window_map
+        afresh = part == "earlier"
+        return steps > 0 and fit_window_map(
+            self.network, self.sample, self.sampler, part, steps, afresh
+        )
+
+    def _weigh_map(self, without: Trial) -> Trial:
+        """Fit the window map, and give it the share that held-out values bear out."""
+        if not self._fit_map("earlier", 1):
+            return without
+        percent, kept = self.network.window_map.percent, [0, 0]
+        short = newcomers(self.network, self.sampler)
+        starts = [without, *([self._trial("held out", short)] if short else [])]
+        for kind, start in enumerate(starts):
+            trials = {0.0: start}
+            for share in _MAP_SHARES[kind] if start.draws else ():
+                percent.values = (round(100 * share),) * 2
+                trials[share] = start.again()
+            kept[kind] = round(100 * self._best_share(trials)) if start.draws else 0
+        percent.values = tuple(kept)
+        return without.again() if any(kept) else without
+
+    def _measure_optimism(self, everything: Trial, start: Trial, kept: Trial) -> None:
+        """Two trials of the starting weights, and the held-out one of those that were kept."""
         loss, held_out_loss = everything.best_spread.log_loss, start.best_spread.log_loss
-        self._move(before, trained, self.share or 0)
         seen, unseen = self._trial("earlier").best_spread, kept.best_spread
         trust = self._trust("held out")
         gain = trust * (held_out_loss - unseen.log_loss)
-        measured = unseen.log_factor - seen.log_factor
+        measured = max(0, unseen.log_factor - seen.log_factor)
         self._optimism = _Optimism(trust, measured, loss - gain, everything)
         self.network.spread.fill_(math.exp(trust * unseen.log_factor))  # should the host stop early
 
@@ -203,6 +247,8 @@ class Fit:
             then = self._held_out
             if then is not None and not then.again().loss < then.loss + _SETBACK:
                 self._move(self._checked, self._checked, 0)
+            if self.network.window_map.percent.values[0]:
+                self._fit_map("all", _LATER_MAP_STEPS)
             if self.network.shapes.extras:
                 first = self._optimism.trial
                 best = (self._trial("all") if first is None else first.again()).best_spread
@@ -211,17 +257,9 @@ class Fit:
 
     def _best_share(self, trials: dict[float, Trial]) -> float:
         """A move must gain more than chance would give one of its size."""
-        start = trials[0]
-        moves = {
-            x: start.distance(f.location for f in trial.forecasts) for x, trial in trials.items()
-        }
-        error = start.distance(draw.target for draw in start.draws)
-        if not (trials[1].loss < start.loss or moves[1] < _DIVERGED * max(1, error)):
-            raise DivergenceError("the forecasts of held-out values are far outside the data")
-        noise = _CAUTION / math.sqrt(self._horizons("held out"))
-        return min(
-            trials, key=lambda x: trials[x].loss + noise * min(1, moves[x] / (error + 1e-12))
-        )
+        noise, error = _CAUTION / math.sqrt(self._horizons("held out")), trials[0].error + 1e-12
+        moves = {share: trials[0].distance(trial) / error for share, trial in trials.items()}
+        return min(trials, key=lambda share: trials[share].loss + noise * min(1, moves[share]))
 
     def _trust(self, part: Part) -> float:
         """The more values there are to go by, the further they move the spread."""

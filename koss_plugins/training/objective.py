@@ -8,11 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from koss_plugins._shapes import Float
 from koss_plugins.networks import Forecast
-from koss_plugins.networks.objective import spectral_term
 from koss_plugins.training.origins import Draw
 
 _LARGEST_ERROR = 20.0
@@ -45,16 +43,11 @@ class Criterion(NamedTuple):
 def loss_scale(draw: Draw, forecast: Forecast) -> Float[Tensor, "batch series 1"]:
     """What counts as an error of 1 at each origin, so that small series train as large ones do.
 
-    It is what the history and the filters lead one to expect. The outcome has only enough of a part
-    to keep a flat history from making it 0: more would bias the quantiles.
+    It is what the whole series and the filters lead one to expect. The outcome has only enough of a
+    part to keep a flat series from making it 0: more would bias the quantiles.
     """
-    window, origins = draw.window, draw.ahead.origins.mT.clamp(min=0)
-    pairs = pad(window.mask[..., 1:] & window.mask[..., :-1], (1, 0))
-    changes = torch.where(pairs, pad(window.values.diff(), (1, 0)), 0).abs()
-    usual = changes.cumsum(-1) / pairs.cumsum(-1).clamp(min=1)
-    usual = usual.gather(-1, origins.expand(-1, usual.shape[1], -1)).mT.flatten(0, 1)[..., None]
     misses = (forecast.location.detach() - draw.target).abs() * (draw.weight > 0)
-    scale = (usual + forecast.unit.detach().mean(-1, keepdim=True)) / 2
+    scale = (draw.per_origin(draw.usual_change) + forecast.unit.detach().mean(-1, keepdim=True)) / 2
     scale = scale.maximum(misses.mean(-1, keepdim=True) / _LARGEST_ERROR)
     return torch.where(scale > 1e-13, scale, 1)
 
@@ -66,9 +59,24 @@ def scored(draw: Draw, forecast: Forecast, criterion: Criterion, scale: Tensor) 
     if not criterion.has_units:
         scale, stand_in = torch.ones_like(scale), draw.target.flatten()[weight.argmax()]
         weight = weight * ((forecast.location - draw.target).abs() < _IMPOSSIBLE * forecast.unit)
-    target = torch.where(draw.weight > 0, draw.target, stand_in) / scale
-    forecast = forecast._replace(location=forecast.location / scale, unit=forecast.unit / scale)
+        # A weight of 0 doesn't stop an infinite slope, as that of a flat window's likelihood is.
+        location = torch.where(weight > 0, forecast.location, stand_in)
+        unit = torch.where(weight > 0, forecast.unit, 1 + stand_in.abs())
+        forecast = forecast._replace(location=location, unit=unit)
+    target = torch.where(weight > 0, draw.target, stand_in) / scale
+    limits = forecast.limits and forecast.limits.divided(scale[..., None])
+    forecast = Forecast(forecast.location / scale, forecast.unit / scale, forecast.extras, limits)
     return Scored(forecast, target, weight, draw.per_origin(draw.window.values) / scale)
+
+
+def _spectral_term(errors: Float[Tensor, "batch series steps"]) -> Float[Tensor, ""]:
+    """Its gradient trades the relative MAE for that of the errors' spectrum.
+
+    The errors of neighbouring steps are much alike, and those of frequencies far less so (Wang et
+    al., FreDF, arXiv 2402.02399).
+    """
+    spectral, plain = torch.fft.rfft(errors).abs().mean(), errors.abs().mean()
+    return spectral / (spectral.detach() + 1e-30) - plain / (plain.detach() + 1e-30)
 
 
 def objective(found: Scored, criterion: Criterion, spectral_share: float) -> Tensor:
@@ -78,7 +86,7 @@ def objective(found: Scored, criterion: Criterion, spectral_share: float) -> Ten
         return 0 * found.forecast.location.sum()
     if spectral_share and criterion.is_absolute:
         errors = (found.forecast.location - found.target) * found.weight
-        loss = loss + spectral_share * loss.detach() * spectral_term(errors.mT)
+        loss = loss + spectral_share * loss.detach() * _spectral_term(errors)
     return loss
 
 
@@ -107,7 +115,14 @@ class Trial:
         """With the weights as they are now, and on the same scales."""
         return Trial(self.network, self.criterion, self.draws, self.scales)
 
-    def distance(self, locations: Iterable[Tensor]) -> float:
+    @functools.cached_property
+    def error(self) -> float:
+        return self._apart(draw.target for draw in self.draws)
+
+    def distance(self, other: "Trial") -> float:
+        return self._apart(forecast.location for forecast in other.forecasts)
+
+    def _apart(self, locations: Iterable[Tensor]) -> float:
         """How far the forecasts lie from those of each draw, in units of the usual error."""
         total = weight = 0.0
         for draw, forecast, other, scale in zip(

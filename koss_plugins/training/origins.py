@@ -1,6 +1,7 @@
 """Drawing forecast origins from a panel, many to each scan."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -18,7 +19,7 @@ _STEPS_PER_ORIGIN = 6
 _VALUES_PER_ORIGIN = 16  # of history that a draw may scan
 _FEWEST_SCANS, _VALUES_PER_DRAW = 6, 2**17
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 0.3
-_SETTLED = 640
+_SETTLED, _SETTLED_CYCLES = 640, 3
 _RECENCY = 0.6  # the exponent of a uniform draw; 1 would favour no time
 
 
@@ -28,31 +29,53 @@ class Panel(NamedTuple):
     series: Window
     weight: Float[Tensor, "batch series time"] | None = None
 
-    def to(self, device: torch.device) -> "Panel":
-        series = Window(*(x if x is None else x.to(device) for x in self.series))  # type: ignore[arg-type]
-        return Panel(series, None if self.weight is None else self.weight.to(device))
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Panel":
+        return Panel(self.series.map(change), None if self.weight is None else change(self.weight))
 
-    def thinned(self, generator: torch.Generator) -> "Panel":
-        """A random part of a large panel, as a draw looks at every value."""
+    def to(self, device: torch.device) -> "Panel":
+        return self._map(lambda x: x.to(device))
+
+    def apart(self) -> "Panel":
+        """Each series as a batch row of its own."""
+        return self._map(lambda x: x.flatten(0, 1)[:, None])
+
+    def together(self) -> "Panel":
+        """All series in one batch row."""
+        return self._map(lambda x: x.flatten(0, 1)[None])
+
+    def thinned(self, width: int | None, generator: torch.Generator) -> "Panel":
+        """A random part of a large panel, in rows of `width` series: a draw reads every value."""
         batch, series, length = self.series.values.shape
-        if (kept := max(4 * _FEWEST_SCANS, _VALUES_PER_DRAW // (series * length))) >= batch:
+        width = min(width or series, series)
+        groups, device = series // width, self.series.values.device
+        kept = max(math.ceil(4 * _FEWEST_SCANS / width), _VALUES_PER_DRAW // (width * length))
+        if width == series and kept >= batch:
             return self
-        rows = torch.randperm(batch, generator=generator)[:kept].to(self.series.values.device)
-        return Panel(self.series.rows(rows), None if self.weight is None else self.weight[rows])
+        chosen = torch.randperm(batch * groups, generator=generator)[:kept]
+        order = (
+            torch.randperm(series, generator=generator) if width < series else torch.arange(width)
+        )
+        members = order[: groups * width].view(groups, width)[chosen % groups]
+        return self._map(lambda x: x[(chosen // groups)[:, None].to(device), members.to(device)])
 
     def weights(self) -> Float[Tensor, "batch series time"]:
         """How much each value counts as a target."""
         weight = 1.0 if self.weight is None else self.weight.nan_to_num()
         return torch.where(self.series.mask, weight, 0.0)
 
-    def borders(self, horizon: int) -> tuple[Int[Tensor, " batch"], Tensor, Tensor]:
-        """Where each series starts, where its held-out values start, and where they end."""
+    def borders(
+        self, horizon: int, held_out: int = 0
+    ) -> tuple[Int[Tensor, " batch"], Tensor, Tensor]:
+        """Where each series starts, where its held-out values start, and where they end.
+
+        Without `held_out` their number suits the length of the series.
+        """
         steps = torch.arange(1, 1 + self.series.mask.shape[-1], device=self.series.mask.device)
         start = self.series.mask.any(1).int().argmax(-1)
         end = ((self.weights() > 0).any(1) * steps).amax(-1).maximum(start)
         length = end - start
-        held_out = (_HELD_OUT_SHARE * length).clamp(min=horizon).minimum(_MOST_HELD_OUT * length)
-        return start, end - held_out.long(), end
+        count = torch.full_like(length, held_out) if held_out else _HELD_OUT_SHARE * length
+        return start, end - count.clamp(min=horizon).minimum(_MOST_HELD_OUT * length).long(), end
 
     def windows(self, rows: Tensor, ends: Tensor, length: int, horizon: int) -> Window:
         """The `length` steps up to and including `ends`, of those rows."""
@@ -86,6 +109,8 @@ class Draw(NamedTuple):
     target: Float[Tensor, "batch*origins series steps"]
     """0 where it has no weight."""
     weight: Float[Tensor, "batch*origins series steps"]
+    usual_change: Float[Tensor, "batch series 1"]
+    """The mean size of a step in each whole series."""
 
     def per_origin(self, x: Float[Tensor, "batch ..."]) -> Float[Tensor, "batch*origins ..."]:
         return x.repeat_interleave(self.ahead.origins.shape[1], 0)
@@ -96,7 +121,11 @@ class Sampler:
     horizon: int
     lookback: int
     origins: int
-    """In one draw."""
+    """In one draw, counted over all its series."""
+    width: int | None = None
+    """The most series that share a scan. None is all of a batch row."""
+    held_out: int = 0
+    """As for `Panel.borders`. Random groups of a panel's series must agree on it."""
     depth: float = 0.2
     """The newest share of a full window, in which origins have a history much like a forecast's."""
     shift: int = 0
@@ -111,13 +140,13 @@ class Sampler:
 
     def shortened(self, periods: Sequence[int]) -> "Sampler":
         """Filters settle within this lookback, and shorter scans leave room for more series."""
-        enough = max(_SETTLED, 3 * max(periods, default=0))
+        enough = max(_SETTLED, _SETTLED_CYCLES * max(periods, default=0))
         return replace(self, lookback=enough, depth=0.5) if enough < self.lookback else self
 
     def draw(self, panel: Panel, part: Part, generator: torch.Generator) -> Draw | None:
         """None if no series has a value to forecast in that part."""
-        panel = panel.thinned(generator)
-        start, border, end = panel.borders(self.horizon)
+        panel = panel.thinned(self.width, generator)
+        start, border, end = panel.borders(self.horizon, self.held_out)
         limit = border if part == "earlier" else end
         length = min(self.lookback, max(1, int((limit - start).max()) - 1))
         last = limit - 2 - self.shift
@@ -135,7 +164,7 @@ class Sampler:
         reach = int(length * (self.depth if length == self.lookback else 2 / 3))
         width = panel.series.values.shape[1]
         needed = int((room / (reach + 1)).ceil().sum())
-        scans = max(_FEWEST_SCANS, self.origins * _VALUES_PER_ORIGIN // (length * width))
+        scans = max(_FEWEST_SCANS // width, self.origins * _VALUES_PER_ORIGIN // (length * width))
         scans = max(1, min(scans, needed, self.origins))
         odds, available = room.float().sqrt().cpu(), int((room > 0).sum())
         rows = torch.multinomial(odds, scans, scans > available, generator=generator).to(
@@ -177,4 +206,8 @@ class Sampler:
             return None
         target = torch.where(weight > 0, read(panel.series.values, origins + steps), 0)
         window = panel.windows(rows, ends, length, self.horizon)
-        return Draw(window, Ahead(origins - window_start, steps), target, weight)
+        values, mask = (x[rows] for x in panel.series[:2])
+        pairs = mask[..., 1:] & mask[..., :-1]
+        changes = torch.where(pairs, values.diff(), 0).abs().sum(-1, keepdim=True)
+        usual_change = changes / pairs.sum(-1, keepdim=True).clamp(min=1)
+        return Draw(window, Ahead(origins - window_start, steps), target, weight, usual_change)

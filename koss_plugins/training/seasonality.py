@@ -5,23 +5,31 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.normalisation import standardise
 
 # Quarters, months and weeks of a year; days of a week; and hours to minutes of a day.
 CALENDAR = (4, 12, 52, 5, 7, 24, 48, 96, 144, 288, 1440)
+_LEAST_CYCLES = 3  # of a day; with fewer it is likelier that the steps are something else
+_SIGNIFICANT = 4.0  # standard deviations
 _LONGER = {5: 260, 7: 365}
 _LEAST_STRENGTH, _AS_STRONG = 0.02, 0.7
 
 
-def _autocorrelation(x: Tensor, mask: Tensor) -> tuple[Float[Tensor, " time"], Tensor]:
-    """Pooled over series, with outliers cut back, and the number of pairs at each lag."""
+def _tamed(x: Tensor, mask: Tensor) -> Tensor:
+    """Standardised, with outliers cut back."""
     z = standardise(x, mask).values
     usual = (z.abs().sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1)).clamp(
         min=1e-9
     )
-    z = standardise((z / (3 * usual)).tanh(), mask).values
+    return standardise((z / (3 * usual)).tanh(), mask).values
+
+
+def _autocorrelation(x: Tensor, mask: Tensor) -> tuple[Float[Tensor, " time"], Tensor]:
+    """Pooled over series, and the number of pairs at each lag."""
+    z = _tamed(x, mask)
 
     def products(u: Tensor) -> Tensor:
         spectrum = torch.fft.rfft(u.float(), 2 * u.shape[-1]).abs().square().sum(0)
@@ -52,14 +60,43 @@ def strengths(
     return torch.where(lags > 1, sharp + smooth.clamp(min=-0.1) - 2.5 * pairs[lags].rsqrt(), -1)
 
 
+def calendar(length: int, longest: int) -> list[int]:
+    """The calendar's periods that series of this length can show."""
+    return [
+        period
+        for period in CALENDAR
+        if period <= longest and period * (1.5 if period % 24 else _LEAST_CYCLES) < length
+    ]
+
+
+def steadiest(x: Tensor, mask: Tensor, periods: Sequence[int]) -> list[int]:
+    """The period at whose phases the mean changes differ most, if that is significant.
+
+    Means over all cycles find a pattern that is too faint to show in the autocorrelation.
+    """
+    seen = mask[:, 1:] & mask[:, :-1]
+    z, scores = _tamed(x.diff(), seen), {}
+    varies = z.abs().amax(-1) > 0.5
+    for period in periods if varies.any() else ():
+        sums, counts = (
+            pad(u[varies], (0, -u.shape[1] % period)).unflatten(1, (-1, period)).sum(1)
+            for u in (z, seen.to(z))
+        )
+        freedom = ((counts > 0).sum(1) - 1).sum().clamp(min=1)
+        chi_square = (sums.square() / counts.clamp(min=1)).sum()
+        scores[period] = float((chi_square - freedom) / (2 * freedom).sqrt())
+    best = sorted(scores, key=scores.__getitem__)[-1:]
+    return [period for period in best if scores[period] > _SIGNIFICANT]
+
+
 def _snapped(peak: int, exact: Sequence[int]) -> int:
     """A smooth cycle has a broad peak, whose top may lie a little off."""
     return next((period for period in exact if abs(peak - period) <= 0.025 * period), peak)
 
 
-def first_periods(strength: Float[Tensor, " lags"]) -> list[int]:
-    """The likeliest of the calendar's periods, and the shortest peak that is about the highest."""
-    usual = [period for period in CALENDAR if period < len(strength)]
+def first_periods(strength: Float[Tensor, " lags"], usual: Sequence[int]) -> list[int]:
+    """The likeliest of the `usual` periods, and the shortest peak that is about the highest."""
+    usual = [period for period in usual if period < len(strength)]
     found = sorted(usual, key=lambda period: -strength[period])[:2]
     found = [
         period for period in found if strength[period] > _LEAST_STRENGTH * math.log(period) / 2

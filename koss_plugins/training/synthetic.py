@@ -19,7 +19,7 @@ class Calendar(NamedTuple):
 
 
 CALENDARS = (
-    Calendar((), (12, 70), 10, 0.85, 1.2),
+    Calendar((), (12, 70), 10, 0.8, 1.2),
     Calendar((), (60, 600), 48, 0.5, 1.2),
     Calendar((4,), (20, 140), 12, 0.8, 0.9),
     Calendar((12,), (24, 150), 18, 0.55, 1.6),
@@ -44,16 +44,21 @@ class Sample(NamedTuple):
     periods: tuple[int, ...]
     horizon: int
     dt: np.ndarray | None = None
+    series: int = 1
+    """In each panel. Its rows follow each other."""
+    delay: np.ndarray | None = None
+    """How late each row starts."""
 
 
 class Generator:
     """Draws series as a sum of parts, and then bends, counts and damages them."""
 
     def __init__(self, seed: int) -> None:
-        self.random = np.random.default_rng(seed)
+        self.random = self.choices = np.random.default_rng(seed)
+        """Noise comes from the first, and what kind of series it is from the second."""
 
-    def sample(self, steps: int) -> Sample:
-        """Series of one calendar and length, with about so many steps in all."""
+    def _setting(self) -> tuple[Calendar, tuple[int, ...], int, int]:
+        """A calendar, with the periods, length and horizon of one sample."""
         random, odds = self.random, np.array([calendar.frequency for calendar in CALENDARS])
         calendar = CALENDARS[random.choice(len(odds), p=odds / odds.sum())]
         periods, length = calendar.periods, round(self._log_uniform(*calendar.lengths))
@@ -61,6 +66,11 @@ class Generator:
             first = max(2, round(periods[0] * self._log_uniform(0.4, 1.6)))
             periods = (first, first * int(random.integers(2, 12)))[: len(periods)]
         horizon = calendar.horizon * (6 if length > 300 and self._chance(0.08) else 1)
+        return calendar, periods, length, horizon
+
+    def sample(self, steps: int) -> Sample:
+        """Series of one calendar and length, with about so many steps in all."""
+        random, (calendar, periods, length, horizon) = self.random, self._setting()
         strides = np.ones((max(4, steps // length), length), int)
         is_irregular = not periods and self._chance(0.15)
         if is_irregular:
@@ -74,10 +84,10 @@ class Generator:
         return Sample(values, mask, is_spike, () if self._chance(0.02) else periods, horizon, dt)
 
     def _chance(self, probability: float) -> bool:
-        return self.random.random() < probability
+        return self.choices.random() < probability
 
     def _log_uniform(self, low: float, high: float) -> float:
-        return low * (high / low) ** self.random.random()
+        return low * (high / low) ** self.choices.random()
 
     def _noise(self, length: int) -> np.ndarray:
         return self.random.standard_normal(length)
@@ -96,7 +106,7 @@ class Generator:
         return inside
 
     def _series(self, length: int, periods: tuple[int, ...], trending: bool) -> np.ndarray:
-        if trending and self._chance(0.12):
+        if trending and self._chance(0.11):
             return self._growth(length, periods)
         base, unit = self._dynamics(length, periods[0] if periods else 1, trending)
         return self._observe(self._with_seasons(base, unit, periods, trending), trending)
@@ -114,7 +124,7 @@ class Generator:
 
         noise = between(0.02, 1) if chance(0.55) else 1.0
         walk = between(0.08, 1.5) if trending else between(0.004, 1) / max(cycle / 8, 1) ** 0.5
-        walk *= chance(0.9 if trending else 0.6)
+        walk *= chance(0.8 if trending else 0.5)
         total, unit = walk * shocks(), noise + walk
         if chance(0.3):  # changes that persist
             total = lfilter([1], [1, -self.random.uniform(-0.2, 0.8)], total)
@@ -123,7 +133,7 @@ class Generator:
             memory, size = between(1, 40 + 4 * cycle), between(0.15, 4)
             pole = math.exp(-1 / memory)
             denominator = [1, -pole]
-            if chance(0.15):
+            if chance(0.22):
                 denominator = [1, -2 * pole * math.cos(2 * math.pi / between(5, 80)), pole**2]
             elif chance(0.3):
                 denominator = list(np.convolve(denominator, [1, -self.random.uniform(0, 0.85)]))
@@ -134,20 +144,20 @@ class Generator:
         per_step = 1 / cycle**0.5 if trending else 0.015 / cycle**0.25
         slope = np.zeros(length)
         if chance(0.8 if trending else 0.4):
-            slope += (self.random.normal() + 0.7) * between(0.04, 2) * per_step
+            slope += (self.random.normal() + 0.7) * between(0.05, 3.5) * per_step
         if chance(0.55 if trending else 0.15):
-            slope += between(0.05, 2) * per_step * self._autoregression(length, between(3, 200))
+            slope += between(0.06, 2.5) * per_step * self._autoregression(length, between(4, 400))
         if chance(0.2):  # the trend breaks
             breaks = self.random.random(length) < between(0.5, 3) / length
             slope += between(0.1, 1) * per_step * (breaks * self._noise(length)).cumsum()
         total += unit * slope.cumsum()
-        if chance(0.3):  # shifts that last
+        if chance(0.25):  # shifts that last
             jumps = self.random.random(length) < between(0.001, 0.03)
             total += unit * between(2, 25) * (jumps * self._noise(length)).cumsum()
         if chance(0.15):  # and ones that pass
             passing = self._runs(length, between(0.002, 0.03), between(2, 40))
             total += unit * between(2, 15) * self.random.normal() * passing
-        if chance(0.25):  # bursts that fade
+        if chance(0.3):  # bursts that fade
             starts = self.random.random(length) < between(0.003, 0.15)
             sizes = starts * self.random.exponential(size=length) * (1 if chance(0.8) else -1)
             total += (
@@ -184,11 +194,14 @@ class Generator:
         phase = time % period
         if period > 24 and chance(0.25):  # a year is no whole number of weeks
             phase = (time * (1 - self.random.uniform(0, 0.004))).round().astype(int) % period
+        if period >= 12 and chance(0.25):  # it comes early or late
+            delay = period * between(0.005, 0.06) * self._autoregression(length, period)
+            phase = (phase + delay.round().astype(int)) % period
         season = self._profile(period)[phase]
-        if chance(0.65):
+        if chance(0.5):
             angle = between(0.02, 0.35) * self._noise(length).cumsum() / period**0.5
             season = np.cos(angle) * season + np.sin(angle) * self._profile(period)[phase]
-        if chance(0.6):
+        if chance(0.5):
             memory = period * between(0.3, 30)
             season *= np.exp(between(0.05, 0.5) * self._autoregression(length, memory))
         return season
@@ -207,7 +220,7 @@ class Generator:
                 calm = np.exp(self.random.uniform(0.2, 0.8) * season.clip(-3, 3))
             smooth = lfilter([0.15], [1, -0.85], base - base[0]) + base[0]
             base = smooth + (base - smooth) * calm / calm.mean()
-        size = unit * (between(0.2, 12) if chance(0.93) else between(12, 100))
+        size = unit * (between(0.15, 12) if chance(0.9) else between(12, 100))
         season *= size
         if chance(0.4):  # each phase wanders by itself
             wander = self.random.standard_normal((length // first + 1, first))
@@ -240,19 +253,20 @@ class Generator:
         rate *= np.exp(between(0.03, 0.6) * self._autoregression(length, between(1, 40)))
         if periods and self._chance(0.5):
             rate *= np.exp(between(0.05, 0.4) * self._season(length, periods[0]))
-        counts = self.random.poisson(between(0.3, 3000) * rate / (rate.max() + 1e-9)) * 1.0
+        counts = self.random.poisson(between(0.5, 5000) * rate / (rate.max() + 1e-9)) * 1.0
         return counts.cumsum() if self._chance(0.75) else counts
 
     def _observe(self, latent: np.ndarray, trending: bool) -> np.ndarray:
         """As a plain value, a positive one, one that meets a limit, or a count."""
         random, between, length = self.random, self._log_uniform, len(latent)
         z = (latent - latent.mean()) / (latent.std() + 1e-9)
-        odds = (0.35, 0.57, 0.02, 0.01, 0.05) if trending else (0.26, 0.3, 0.09, 0.07, 0.28)
-        kind = np.searchsorted(np.cumsum(odds), random.random())
+        odds = (0.35, 0.57, 0.02, 0.01, 0.05) if trending else (0.29, 0.33, 0.07, 0.06, 0.25)
+        kind = np.searchsorted(np.cumsum(odds), self.choices.random())
         if kind == 0:
-            return z + (2 * random.normal() if self._chance(0.5) else between(3, 50))
+            far = between(3, 100) if self._chance(0.55) else between(100, 3000)
+            return z + (2 * random.normal() if self._chance(0.3) else far)
         if kind == 1:
-            values = np.exp((z * between(0.08, 1.1)).clip(max=6))
+            values = np.exp((z * between(0.02, 1.0)).clip(max=6))
             return values if trending or self._chance(0.85) else random.normal(3, 3) - values
         if kind == 2:
             clouds = expit(random.uniform(0, 3) + self._autoregression(length, between(2, 40)))
@@ -260,8 +274,10 @@ class Generator:
         if kind == 3:
             return expit(z * between(0.7, 5) + random.normal(0, 1.5))
         dispersion = between(0.5, 60)
-        mean = between(0.08, 80) * np.exp((z * between(0.1, 1.1)).clip(max=5))
+        mean = between(0.05, 200) * np.exp((z * between(0.1, 1.1)).clip(max=5))
         counts = random.poisson(mean * random.gamma(dispersion, 1 / dispersion, length)) * 1.0
+        if self._chance(0.2):  # rare orders, of any size
+            counts = counts.clip(1) * (random.random(length) < between(0.01, 0.5))
         if self._chance(0.3):  # out of stock
             counts[self._runs(length, between(0.001, 0.02), between(2, 60))] = 0
         if self._chance(0.15):  # launched late

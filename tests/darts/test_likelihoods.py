@@ -6,7 +6,7 @@ from darts.utils.likelihood_models import torch as families
 
 from koss_plugins import KOSSModel
 from tests.darts.helpers import as_series, backtest, model, stacked
-from tests.signals import PERIOD, SCALES, H, lookback_for_noise, mixed_scales, season
+from tests.signals import LONG_INPUT_SIZE, PERIOD, SCALES, H, mixed_scales, season
 
 LEVELS = [0.05, 0.1, 0.5, 0.9, 0.95]
 
@@ -16,9 +16,7 @@ def test_intervals_cover_components_of_very_different_scales(cls, kind):
     series = as_series(mixed_scales())
     quantile = kind == "quantiles"
     likelihood = families.QuantileRegression(LEVELS) if quantile else families.GaussianLikelihood()
-    fitted = model(
-        cls, likelihood=likelihood, max_steps=150, input_chunk_length=lookback_for_noise(cls)
-    )
+    fitted = model(cls, likelihood=likelihood, max_steps=150, input_chunk_length=LONG_INPUT_SIZE)
     fitted.fit(series[:-900])
     found = stacked(backtest(fitted, series, 900, stride=H, predict_likelihood_parameters=True))
     found = found.reshape(900, 3, -1)

@@ -7,7 +7,7 @@ from darts import TimeSeries
 from darts.utils.likelihood_models import GaussianLikelihood
 
 from koss_plugins import KOSSModel
-from koss_plugins.networks.monitor import DivergenceError
+from koss_plugins.networks import DivergenceError
 from tests.darts.helpers import (
     LEARNING,
     as_series,

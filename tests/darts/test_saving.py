@@ -20,7 +20,7 @@ import koss_plugins
 from koss_plugins import KOSSModel, TimeProModel
 from koss_plugins._saved.koss import SavedKOSS
 from koss_plugins.networks import KOSSNetwork
-from koss_plugins.networks.migration import FORMAT_VERSION
+from koss_plugins.networks.formats import FORMAT_VERSION
 from tests.darts.helpers import (
     LEARNING,
     as_series,
@@ -100,6 +100,16 @@ def test_an_unfitted_model_inherits_no_weights_from_the_file_it_replaces(cls, fi
     assert not cls.load(path).model_created
 
 
+def test_damaged_weights_are_refused(cls, fitted, tmp_path):
+    fitted.save(path := str(tmp_path / "model.pt"))
+    weights = Path(f"{path}.ckpt")
+    content, start = weights.read_bytes(), weights.stat().st_size // 8
+    weights.write_bytes(content[:start] + bytes(1000) + content[start + 1000 :])
+    for load in (cls.load, model(cls).load_weights):
+        with pytest.raises(ValueError, match="the file is damaged"):
+            load(path)
+
+
 def test_a_subclass_reloads_as_itself(tmp_path):
     Mine(36, H, max_steps=1).fit(waves(), verbose=False).save(str(tmp_path / "mine.pt"))
     assert type(KOSSModel.load(str(tmp_path / "mine.pt"))) is Mine
@@ -139,7 +149,7 @@ def test_fine_tuning_moves_only_what_is_unfrozen(cls, tmp_path):
     y, x = rectified_series()
     base = model(cls, **LEARNING | {"max_steps": 1}).fit(y, future_covariates=x)
     base.save(str(tmp_path / "base.pt"))
-    layer = "network.head.output." if cls is TimeProModel else "network.drivers."
+    layer = "network.drivers."
     tuned = model(cls, **LEARNING, enable_finetuning={"unfreeze": [f"{layer}*"]})
     tuned.load_weights(str(tmp_path / "base.pt"))
     tuned.fit(y, future_covariates=x)

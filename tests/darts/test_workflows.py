@@ -14,7 +14,7 @@ from darts.models import (
     RegressionEnsembleModel,
 )
 from darts.utils.data import SequentialTorchTrainingDataset
-from pytorch_lightning.callbacks import Callback, EarlyStopping
+from pytorch_lightning.callbacks import Callback, EarlyStopping, LambdaCallback
 
 from koss_plugins import KOSSModel
 from tests.darts.helpers import (
@@ -331,3 +331,14 @@ def test_covariates_that_start_before_the_target_are_read_at_its_times():
 def test_a_bad_argument_is_refused_at_once(cls, settings, message):
     with pytest.raises(ValueError, match=message):
         model(cls, **settings)
+
+
+def test_a_scaled_batch_size_reaches_the_next_fit(cls):
+    fitted = cls(36, H, max_steps=2, pl_trainer_kwargs=TRAINER)
+    found = fitted.scale_batch_size(waves(), init_val=2, max_trials=2, steps_per_trial=1)
+    drawn = []
+    fitted.trainer_params["callbacks"] = [
+        LambdaCallback(on_train_start=lambda _, module: drawn.append(module.run.sampler))
+    ]
+    fitted.fit(waves())
+    assert drawn[0].origins == found * drawn[0].width

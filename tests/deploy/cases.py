@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from darts.utils.likelihood_models import GaussianLikelihood
 from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import DistributionLoss, MQLoss
@@ -90,3 +91,11 @@ def case(name):
             KOSSModel, np.float64, likelihood=GaussianLikelihood(), gain_bounds=(0.1, 1)
         )
     return _of_darts(TimeProModel, np.float32, differencing=True)
+
+
+# TorchScript is the quickest to write, for as long as torch has it.
+QUICK = ".pt" if hasattr(torch.jit, "trace") else ".pt2"
+
+
+def loaded(path):
+    return torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module()

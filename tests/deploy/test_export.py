@@ -12,9 +12,9 @@ from neuralforecast.losses.pytorch import IQLoss
 
 from koss_plugins import KOSS, KOSSModel
 from koss_plugins.adapters.standalone import Inputs, open_fitted
-from koss_plugins.deploy import export
+from koss_plugins.deploy import export, exporting
 from tests.darts import helpers as in_darts
-from tests.deploy.cases import case, darts_data
+from tests.deploy.cases import QUICK, case, darts_data, loaded
 from tests.neuralforecast.helpers import fit, model, panel
 from tests.signals import INPUT_SIZE, H
 
@@ -50,10 +50,10 @@ print(json.dumps(found))
 """
 # `to_onnx` below takes TimePro through `torch.export` and ONNX, which are slow to write.
 FILES = {
-    "KOSS": (".onnx", ".pt"),
-    "TimePro": (".pt",),
+    "KOSS": (".onnx", QUICK),
+    "TimePro": (QUICK,),
     "KOSSModel": (".pt2",),
-    "TimeProModel": (".pt",),
+    "TimeProModel": (QUICK,),
 }
 
 
@@ -104,9 +104,9 @@ def test_a_shifted_output(tmp_path):
     known = in_darts.waves(seed=1)["a"]
     fitted = in_darts.model(KOSSModel, output_chunk_shift=2)
     fitted.fit(in_darts.waves()["b"][:240], future_covariates=known)
-    export(fitted, tmp_path / "model.pt")
+    export(fitted, tmp_path / f"model{QUICK}")
     y, future = in_darts.waves()["b"].values()[204:240, 0], known.values()[np.r_[204:240, 242:248]]
-    found = torch.jit.load(tmp_path / "model.pt")(
+    found = loaded(tmp_path / f"model{QUICK}")(
         torch.tensor(y)[None, None], torch.tensor(future).T[None, None]
     )
     error = np.abs(found.numpy().ravel() - fitted.predict(H).values().ravel()).max()
@@ -116,9 +116,21 @@ def test_a_shifted_output(tmp_path):
 def test_exporting_leaves_the_model_as_it_was(tmp_path):
     forecaster = fit(panel())
     before = forecaster.predict()
-    export(forecaster, tmp_path / "model.pt")
+    export(forecaster, tmp_path / f"model{QUICK}")
     assert forecaster.predict().equals(before)
     assert all(weight.requires_grad for weight in forecaster.models[0].network.parameters())
+
+
+def test_a_file_that_disagrees_with_the_model_is_not_kept(tmp_path, monkeypatch):
+    def faulty(module, path, layout):
+        path.touch()
+        return lambda y: module(y) * y.std(-1)[..., None, None] / y.std(-1)[..., None, None]
+
+    monkeypatch.setitem(exporting._WRITERS, ".onnx", faulty)
+    (path := tmp_path / "model.onnx").write_text("earlier")
+    with pytest.raises(RuntimeError, match="gave nan where the model gives 0"):
+        export(fit(panel(), max_steps=0), path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_what_cant_be_exported_is_named(tmp_path):

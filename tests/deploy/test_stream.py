@@ -122,3 +122,11 @@ def test_what_cant_stream_is_named(forecaster):
         Stream(case("TimePro").model)
     with pytest.raises(ValueError, match="pass series="):
         Stream(case("KOSS").model)
+
+
+def test_the_state_of_another_series_is_refused(tmp_path):
+    forecaster, path = fit(panel(), max_steps=0), tmp_path / "state.npz"
+    Stream(forecaster, series="north").save(path)
+    Stream(forecaster, series="north").restore(path)
+    with pytest.raises(ValueError, match=r"another series: .*north.*south"):
+        Stream(forecaster, series="south").restore(path)

@@ -5,6 +5,7 @@ import pytest
 
 from koss_plugins import KOSS, KOSSModel, TimePro
 from koss_plugins.insight import describe
+from koss_plugins.training import Fit
 from tests.darts import helpers as in_darts
 from tests.insight.test_tables import drawn_text
 from tests.neuralforecast.helpers import fit, long_frame, mae
@@ -43,9 +44,16 @@ def test_a_cycle_that_changed_its_length_shifts_the_phase():
     assert mended < error / 5
 
 
+@pytest.fixture
+def unchecked(monkeypatch):
+    """A fit's own check undoes most such training. This is for when chance misleads it."""
+    monkeypatch.setattr(Fit, "_best_share", lambda _, trials: max(trials))
+    monkeypatch.setattr("koss_plugins.training.fit._SETBACK", np.inf)
+
+
+@pytest.mark.usefixtures("unchecked")
 def test_a_long_fit_on_a_short_series_rings_and_overfits():
-    y, settings = wave(48.0, 0.3, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.005}
-    settings["cls"] = TimePro  # KOSS would undo such a fit itself
+    y, settings = wave(48.0, 0.3, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.02}
     signs, error = diagnosed(y, max_steps=250, **settings)
     assert all("Lower max_steps" in signs[sign] for sign in ("ringing", "overfitting"))
     signs, mended = diagnosed(y, max_steps=10, **settings)
@@ -53,10 +61,11 @@ def test_a_long_fit_on_a_short_series_rings_and_overfits():
     assert mended < 0.92 * error
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_a_high_rate_makes_the_loss_spike():
-    signs, error = diagnosed(wave(24.0, 0.2), cls=TimePro, learning_rate=0.05, max_steps=100)
+    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=0.5, max_steps=100)
     assert "Lower learning_rate" in signs["unstable loss"]
-    signs, mended = diagnosed(wave(24.0, 0.2), cls=TimePro, learning_rate=0.005, max_steps=100)
+    signs, mended = diagnosed(wave(24.0, 0.2), learning_rate=0.005, max_steps=100)
     assert signs == {}
     assert mended < error
 
@@ -68,11 +77,6 @@ def test_a_window_shorter_than_the_period_gives_a_flat_forecast():
     signs, mended = diagnosed(y, held_out=240, input_size=240)
     assert signs == {}
     assert mended < error / 2
-
-
-def test_lag_weights_stay_idle_at_a_low_rate():
-    signs, _ = diagnosed(wave(24.0, 0.2), cls=TimePro, learning_rate=1e-5)
-    assert list(signs) == ["idle lag weights"]  # the default rate is a sound fit above
 
 
 def test_darts_tells_what_was_held_out_and_gets_its_own_names():

@@ -31,7 +31,7 @@ def drawn_text(figure):
 def spiked():
     y = in_darts.waves(400).values().T
     y[1, 350] += 8
-    y[1, 370:375] = np.nan
+    y[1, 375:380] = np.nan
     return y
 
 
@@ -57,7 +57,7 @@ def test_the_filter_table_shows_a_spike_and_a_gap(koss):
     assert rows.dropna()["gain"].idxmin() == 350
     assert rows["gain"][350] < 0.2
     assert rows["innovation"][350] == pytest.approx(8, abs=1)
-    assert (rows["gain"][370:375] == 0).all()
+    assert (rows["gain"][375:380] == 0).all()
     assert (rows["filtered"] - truth).abs().max() < 0.8
 
 

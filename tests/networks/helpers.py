@@ -26,14 +26,11 @@ def random_window(batch=2, series=3, dtype=torch.float32, device="cpu", seed=0):
 def shaken(config, shapes, window):
     """A calibrated network in which no weight is left at a value that would hide a term."""
     network = config.build(shapes).to(window.values)
-    if config.multivariate:
-        target = torch.randn_like(window.values[..., : shapes.horizon])
-        network.calibrate(window, target, target == target)
-    else:
-        network.periods.values = (3, 9)
-        network.drivers.calibrate(Rows.of(window), longest_delay=3)
-        network.drivers.regression.strength.fill_(30)
-        network.drivers.regression.pooled.fill_(0.1)
+    network.periods.values, network.window_map.percent.values = (3, 9), (30, 50)
+    network.look_at(window, shapes.series)
+    network.drivers.calibrate(Rows.of(window), longest_delay=3)
+    network.drivers.regression.strength.fill_(30)
+    network.drivers.regression.pooled.fill_(0.1)
     with torch.no_grad():
         for weight in network.parameters():
             weight += 0.05 * torch.randn_like(weight)
@@ -42,5 +39,5 @@ def shaken(config, shapes, window):
 
 def gradients(network, window):
     forecast = network(window)
-    loss = sum(part.float().square().mean() for part in forecast[:5])
-    return torch.autograd.grad(loss, [p for p in network.parameters() if p.numel()])
+    loss = sum(part.float().square().mean() for part in forecast[:3])
+    return torch.autograd.grad(loss, [p for p in network.parameters() if p.requires_grad])

@@ -4,35 +4,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch.nn.functional import pad
 
-from koss_plugins.layers.filters import Ahead
-from koss_plugins.networks import KOSSConfig, Shapes, Window
-from koss_plugins.networks.pretrained import WEIGHTS
-from tests.networks.helpers import HORIZON, INPUT_SIZE, random_window, shaken
-
-
-def test_one_scan_gives_each_origin_the_forecast_of_its_own_history():
-    window, shapes = random_window(dtype=torch.float64)
-    window.mask[..., 0] = True
-    network, origins = shaken(KOSSConfig(), shapes, window), [0, 2, 15, 16, INPUT_SIZE - 1]
-    steps = torch.arange(1, 1 + HORIZON).expand(2, len(origins), -1)
-    # A forecast reads the covariates of its horizon whether or not the target is seen there.
-    window = window._replace(mask=window.mask | True)
-    together = network(window, Ahead(torch.tensor(origins).expand(2, -1)[..., None], steps))
-    for at, origin in enumerate(origins):
-        seen = (x[..., : origin + 1] for x in window[:3])
-        alone = network(Window(*seen, window.future[..., : origin + 1 + HORIZON], window.static))
-        for found, expected in zip(together[:3], alone[:3], strict=True):
-            torch.testing.assert_close(found[at :: len(origins)], expected)
-
-
-def test_padding_and_the_rest_of_the_batch_change_nothing():
-    window, shapes = random_window(dtype=torch.float64)
-    window.mask[0, :, :11] = False
-    network = shaken(KOSSConfig(), shapes, window)
-    padded = Window(*(pad(x, (37, 0)) for x in window[:4]), window.static)
-    torch.testing.assert_close(network(padded.rows(slice(1)))[0], network(window)[0][:1])
+from koss_plugins.networks import KOSSConfig, Shapes, TimeProConfig, Window
+from koss_plugins.networks.pretrained import FOLDER, pretrained_weights
+from tests.networks.helpers import random_window, shaken
 
 
 def test_an_exported_network_takes_any_batch_size():
@@ -100,7 +75,11 @@ def seasonal_error(config):
     truth = 0.05 * t + torch.randn(200, 1, 12)[..., t.long() % 12]
     values = (truth + 0.3 * torch.randn_like(truth))[..., :120]
     network = replace(config, periods=[12]).build(Shapes(120, 12)).eval()
-    return (network(Window(values, values.isfinite())).location - truth[..., 120:]).abs().mean()
+    return (
+        (network(Window(values, values.isfinite())).location.detach() - truth[..., 120:])
+        .abs()
+        .mean()
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,8 +106,18 @@ def test_the_pretrained_start_halves_the_error_of_seasonal_naive_at_any_size(siz
 
 
 def test_the_weights_are_small_and_whole():
-    assert WEIGHTS.stat().st_size < 2e6
-    KOSSConfig().forecaster().load_state_dict(torch.load(WEIGHTS))
+    assert sum(path.stat().st_size for path in FOLDER.iterdir()) < 2e6
+    for config in (KOSSConfig(), TimeProConfig()):
+        shapes = {name: weight.shape for name, weight in config.forecaster().named_parameters()}
+        assert {name: x.shape for name, x in pretrained_weights(config.name).items()} == shapes
+
+
+@pytest.mark.parametrize("level", [0, 30, 1000, 1e6])
+def test_untrained_intervals_suit_noise_at_any_distance_from_0(level):
+    y = level + torch.randn(100, 1, 120, generator=torch.Generator().manual_seed(0)).double()
+    network = KOSSConfig().build(Shapes(120, 12, extras=2, quantiles=(0.1, 0.9))).eval()
+    width = network(Window(y, y.isfinite())).quantiles().diff().mean().item()
+    assert width == pytest.approx(2.56, rel=0.12)
 
 
 def test_a_period_past_the_lookback_is_refused():

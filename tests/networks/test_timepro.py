@@ -1,85 +1,89 @@
+"""TimePro's network: its equations, and what links its series."""
+
 from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.nn.functional import layer_norm, softplus
+from torch.nn.functional import softplus
 
-from koss_plugins.layers.hyper_state_block import Recurrence
-from koss_plugins.layers.lags import LagEcho, LagWindows, echoes
-from koss_plugins.layers.normalisation import standardise
-from koss_plugins.layers.patches import Patches
-from koss_plugins.networks import TimeProConfig
+from koss_plugins.layers.filters import Ahead
+from koss_plugins.layers.hyper_state_block import Recurrence, Signals
+from koss_plugins.layers.lags import lag_windows, lags_ahead
+from koss_plugins.layers.mixing import Alignment
+from koss_plugins.networks import KOSSConfig, Shapes, TimeProConfig, Window
 from tests.networks.helpers import gradients, random_window, shaken
 
 seeded = settings(derandomize=True, deadline=None, max_examples=40, database=None)
-SMALL = TimeProConfig(
-    hidden_size=5, state_size=3, rank=2, lags=[1, 4, 9], patch_length=4, n_layers=2
-)
+SMALL = TimeProConfig(hidden_size=5, state_size=3, rank=2, lags=[1, 4, 9], n_layers=2)
 
 
 def full_correlation(mixing, X):
-    if hasattr(mixing, "Ws"):
-        return torch.softmax(X @ mixing.Ws.weight.T @ X.T / X.shape[1] ** 0.5, dim=1)
-    return torch.softmax(mixing.read(X), dim=1) @ torch.softmax(mixing.write(X), dim=0).T
+    if len(X) <= 50:
+        return torch.softmax(mixing.read(X) @ mixing.write(X).T / X.shape[1] ** 0.5, dim=1)
+    writes = 10 * (mixing.write(X) / 10).tanh()
+    return torch.softmax(mixing.read(X), dim=1) @ torch.softmax(writes, dim=0).T
 
 
-def decay(recurrence, X):
-    return torch.exp(-softplus(recurrence.step(X)) * recurrence.log_rate.exp())
+def advanced(recurrence, H, X, drive):
+    decay, usual = (
+        torch.exp(-softplus(step) * recurrence.log_rate.exp())
+        for step in (recurrence.step(X), recurrence.step.bias)
+    )
+    return decay * H + (1 - usual) * drive
 
 
-def literal_block(block, tokens, raw, ends, lags):
-    """One window, step by step. `tokens` is (time, variables, size), `raw` (variables, steps)."""
+def literal_block(block, tokens, signals, lags):
+    """One panel, step by step. Tensors are (time, series, ...)."""
     variable, time, fusion = block.variable, block.time, block.fusion
-    factors = [torch.cat([f.weight, f.bias[:, None]], dim=1) for f in fusion.factors]
+    factors = [
+        torch.cat([fusion.variable.weight, fusion.offset[:, None]], 1),
+        torch.cat([fusion.time.weight, torch.ones_like(fusion.offset)[:, None]], 1),
+    ]
     Wfuse = torch.einsum("ri,rj,or->ijo", *factors, fusion.projection.weight).flatten(0, 1)
     Hvar = Htime = 0
-    outputs = []
-    for X, end in zip(tokens, ends, strict=True):
+    seen, outputs = [torch.zeros_like(signals[0])] * max(lags), []
+    for X, z in zip(tokens, signals, strict=True):
         S = full_correlation(variable.mixing, X)
         torch.testing.assert_close(S.sum(1), torch.ones_like(S[0]))
-        Hvar = decay(variable.recurrence, X) * Hvar + S @ X @ variable.Wg.weight.T
-        U = torch.stack([signal[:, abs(end - lag)] for signal in (raw, S @ raw) for lag in lags], 1)
-        w = torch.softmax(U @ time.Wlag.weight.T + 10 * time.preference, dim=1)
-        Htime = decay(time.recurrence, X) * Htime + (w * U) @ time.B.weight.T
+        heard = (S - S.diag().diag()) @ z / (1.05 - S.diag()[:, None])
+        agreement = variable.agreement(torch.cat([heard, heard.abs(), (heard * z).tanh()], 1))
+        Hvar = advanced(variable.recurrence, Hvar, X, S @ X @ variable.Wg.weight.T + agreement)
+
+        seen.append(torch.stack([z[:, 0], heard[:, 0]], 1))
+        U = torch.stack([seen[-lag][:, signal] for signal in (0, 1) for lag in lags], 1)
+        w = torch.softmax(time.lagged.Wlag(U) + time.lagged.preference, dim=1)
+        drive = time.Wx(X) + (w * U) @ time.lagged.B.weight.T * U.shape[1] ** 0.5
+        Htime = advanced(time.recurrence, Htime, X, drive)
+
         one = torch.ones_like(X[:, :1])
         outer = torch.cat([Hvar, one], 1)[:, :, None] * torch.cat([Htime, one], 1)[:, None, :]
         out = outer.flatten(1) @ Wfuse + fusion.projection.bias
-        outputs.append(layer_norm(X + out, X.shape[1:], block.norm.weight, block.norm.bias))
+        outputs.append(X + out / (1 + out.square().mean(1, keepdim=True) / 4).sqrt())
     return torch.stack(outputs)
 
 
 @pytest.mark.parametrize("series", [1, 4, 51], ids=["alone", "exact", "low-rank"])
-def test_the_network_equals_its_literal_equations(series):
+def test_the_block_equals_its_literal_equations(series):
     window, shapes = random_window(series=series, dtype=torch.float64)
-    network = shaken(SMALL, shapes, window)
-    history = standardise(window.values, window.mask)
-    history = history._replace(values=network.gaps(history.values, window.mask))
-    tokens, ahead = network.tokeniser(history.values, window)
-    tokens = network.context(tokens, history.values, network.head.loudness(history)).transpose(1, 2)
-    raw = torch.nn.functional.pad(history.values, (0, 8))  # the horizon's values are unknown
-    ends = range(2, 39, 4)  # the cutoff, 30, is a border
-    for block in network.blocks:
-        pairs = zip(tokens, raw, strict=True)
-        tokens = torch.stack([literal_block(block, X, x, ends, SMALL.lags) for X, x in pairs])
-    expected = network.head(
-        history, tokens.transpose(1, 2).flatten(2), torch.tensor(SMALL.lags), ahead
-    )
-    torch.testing.assert_close(network(window)[:3], expected[:3], rtol=1e-10, atol=1e-10)
+    block = shaken(SMALL, shapes, window).forecaster.blocks[0]
+    X, z = (torch.randn(series, 20, size).double() for size in (5, 2))
+    panel = Alignment(series, torch.zeros(series, 1, dtype=torch.int64))
+    found, _ = block(X, Signals(z, torch.ones_like(z[..., :1]), panel), torch.tensor(SMALL.lags))
+    expected = literal_block(block, X.transpose(0, 1), z.transpose(0, 1), SMALL.lags)
+    torch.testing.assert_close(found.transpose(0, 1), expected, rtol=1e-7, atol=1e-7)
 
 
 @seeded
-@given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 20))
-def test_a_lag_window_holds_no_later_value(input_size, patch_length, horizon):
-    patches = Patches(patch_length, input_size, horizon)
-    steps = torch.arange(1.0, input_size + 1)[None, None]  # each value is its own step
-    lagged = LagWindows(input_size, patches, input_size)(steps, steps > 0)
-    ends = torch.arange(1, patches.count + 1)[:, None] * patch_length - patches.padding
-    expected = ends + 1 - torch.arange(1, input_size + 1)
-    assert torch.equal(lagged.reflected[:, 0], expected < 1)
-    expected = torch.where(expected < 1, 2 - expected, expected)
-    assert torch.equal(lagged.values[0, :, 0], torch.where(expected > input_size, 0, expected))
+@given(st.integers(1, 40), st.integers(1, 12))
+def test_a_lag_holds_no_later_value(length, horizon):
+    x, lags = torch.arange(1.0, length + 1)[None, :, None], torch.arange(1, length + 1)
+    assert lag_windows(x, lags)[0].equal((x[0] + 1 - lags).clamp(min=0))
+    steps = torch.arange(1, horizon + 1)
+    found = lags_ahead(x, lags, Ahead(torch.tensor([[[length // 2]]]), steps[None, None]))
+    expected = (length // 2 + 1 + steps[:, None] - lags).clamp(min=0)
+    assert found[0, 0].equal(1.0 * expected * (expected <= length // 2 + 1))
 
 
 @seeded
@@ -89,19 +93,8 @@ def test_decays_stay_within_0_and_1(seed, scale):
     recurrence = Recurrence(4, 6, "auto")
     for weight in recurrence.parameters():
         weight.data.normal_(std=scale)
-    found = recurrence.decay(torch.randn(3, 7, 2, 4))
+    found = recurrence.decay(recurrence.step(torch.randn(3, 7, 4)))
     assert ((found >= 0) & (found <= 1)).all()
-
-
-def test_the_echo_reads_each_horizon_step_at_its_lags():
-    echo = LagEcho(size=1, lags=2)
-    echo.pull.bias.data = torch.tensor([1.0, 10.0])
-    history, first = torch.tensor([1.0, 2, 4]), torch.tensor([8.0, 16])
-    pulled = torch.tensor([(4 - 8) + 10 * (1 - 8), (8 - 16) + 10 * (2 - 16)])
-    torch.testing.assert_close(
-        echo(torch.zeros(1, 1), echoes(history[None], first[None], torch.tensor([1, 3])))[0],
-        0.3 * pulled,
-    )
 
 
 def test_gradient_checkpointing_saves_memory_and_changes_nothing():
@@ -109,7 +102,7 @@ def test_gradient_checkpointing_saves_memory_and_changes_nothing():
     results, sizes = [], []
     for checkpointing in (False, True):
         torch.manual_seed(0)
-        config = TimeProConfig(gradient_checkpointing=checkpointing, n_layers=4, dropout=0)
+        config = TimeProConfig(gradient_checkpointing=checkpointing, n_layers=8, dropout=0)
         network, saved = shaken(config, shapes, window).train(), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda tensor, saved=saved: saved.append(tensor.numel()) or tensor, lambda t: t
@@ -128,3 +121,17 @@ def test_only_the_variable_branch_links_series(variable_branch):
     changed[:, 0] = changed[:, 0].flip(-1)
     before, after = network(window).location, network(window._replace(values=changed)).location
     assert torch.equal(before[:, 1:], after[:, 1:]) != variable_branch
+
+
+@pytest.mark.parametrize("series", [20, 100], ids=["exact", "low-rank"])
+@pytest.mark.parametrize(("is_shared", "ratio"), [(True, 0.9), (False, 1.03)])
+def test_untrained_it_gains_by_a_shared_season_and_doesnt_lose_without(series, is_shared, ratio):
+    torch.manual_seed(0)
+    season = torch.randn(200 // series, 1 if is_shared else series, 12)[..., torch.arange(48) % 12]
+    values = 20 + season[..., :36] + torch.randn(200 // series, series, 36)
+    errors = []
+    for config in (TimeProConfig(periods=[12]), KOSSConfig(periods=[12])):
+        network = config.build(Shapes(36, 12, series=series)).eval()
+        found = network(Window(values, values.isfinite())).location.detach()
+        errors.append((found - 20 - season[..., 36:]).abs().mean())
+    assert errors[0] < ratio * errors[1]

@@ -29,7 +29,7 @@ from koss_plugins import KOSS
         ("gain_bounds", (-0.1, 1), "[0, 1]"),
         ("gain_bounds", (0.8, 0.2), "[0.8, 1]"),
         ("dt_column", 3, "a column's name"),
-        ("backend", "cuda", "('auto', 'reference', 'numba', 'triton')"),
+        ("backend", "cuda", "('auto', 'fastest', 'reference', 'numba', 'triton')"),
         ("learning_rate", 0, "(0, inf)"),
         ("weight_decay", -1, "[0, inf)"),
         ("max_steps", -1, "at least 0"),

@@ -85,8 +85,8 @@ def test_the_hosts_local_scaler_leaves_control_columns_alone(scaler):
     seen = []
 
     class Watched(KOSS):
-        def _to_window(self, batch):
-            seen.append(super()._to_window(batch))
+        def _to_window(self, batch, multivariate):
+            seen.append(super()._to_window(batch, multivariate))
             return seen[-1]
 
     watched = model(Watched, dt_column="dt", gain_bounds=(0, "most"), max_steps=1)

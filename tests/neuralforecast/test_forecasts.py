@@ -60,10 +60,7 @@ def test_the_period_is_found_in_the_training_part_alone():
 )
 def test_every_scaler(cls, scaler):
     assert mae(backtest(panel(), cls, scaler_type=scaler)) < 1.4 * NOISE_FLOOR
-    # These two scale a covariate of two values differently from window to window.
-    longer = {"input_size": 16, "max_steps": 250} if scaler in ("robust", "invariant") else {}
-    longer = longer if cls.MULTIVARIATE else {}
-    assert learning_error(cls, scaler_type=scaler, **longer) < LEARNED
+    assert learning_error(cls, scaler_type=scaler) < LEARNED
 
 
 @pytest.mark.parametrize(

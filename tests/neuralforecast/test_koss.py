@@ -119,7 +119,12 @@ def test_intervals_hold_their_level_on_little_data(series, loss):
 def test_a_fit_that_learns_its_data_by_heart_widens_its_intervals(monkeypatch):
     monkeypatch.setattr(Fit, "_best_share", lambda *_: 1.0)
     y = 10 + np.random.default_rng(0).normal(size=(1, 420))
-    settings = DEFAULTS | {"h": 12, "max_steps": 100, "loss": MQLoss(level=[80])}
+    settings = DEFAULTS | {
+        "h": 12,
+        "max_steps": 100,
+        "window_map": False,
+        "loss": MQLoss(level=[80]),
+    }
     found = backtest(long_frame(y=y), held_out=300, step_size=12, **settings)
     assert found["y"].between(found["forecast-lo-80"], found["forecast-hi-80"]).mean() > 0.65
 

@@ -6,7 +6,7 @@ from neuralforecast.losses import pytorch as losses
 
 from koss_plugins import KOSS, TimePro
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
-from tests.signals import SCALES, lookback_for_noise, mixed_scales, season
+from tests.signals import LONG_INPUT_SIZE, SCALES, mixed_scales, season
 
 
 def coverage(result, level):
@@ -45,7 +45,7 @@ def test_intervals_cover_series_of_very_different_scales(cls, loss):
         held_out=900,
         step_size=6,
         loss=INTERVALS[loss](),
-        input_size=lookback_for_noise(cls),
+        input_size=LONG_INPUT_SIZE,
         # The host samples ISQF 10,000 times for each target, and its tails are slow to learn.
         **{"max_steps": 300, "windows_batch_size": 8} if loss == "ISQF" else {"max_steps": 150},
     )
@@ -71,9 +71,7 @@ def test_quantiles_never_cross():
 
 def test_implicit_quantiles(cls):
     frame = long_frame(y=mixed_scales())
-    forecaster = fit(
-        frame, cls, loss=losses.IQLoss(), max_steps=200, input_size=lookback_for_noise(cls)
-    )
+    forecaster = fit(frame, cls, loss=losses.IQLoss(), max_steps=200, input_size=LONG_INPUT_SIZE)
     result = forecaster.predict(quantiles=[0.1, 0.9])
     width = (
         (result["forecast_ql0.9"] - result["forecast_ql0.1"]).groupby(result["unique_id"]).mean()

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import DistributionLoss
+from neuralforecast.models import NLinear
 from neuralforecast.utils import PredictionIntervals
 
-from koss_plugins import TimePro, prepare_frame
-from koss_plugins.insight import describe
-from koss_plugins.networks.monitor import DivergenceError
-from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, model, panel
+from koss_plugins import prepare_frame
+from koss_plugins.insight import describe, horizon_errors
+from koss_plugins.networks import DivergenceError
+from tests.neuralforecast.helpers import QUIET, backtest, fit, long_frame, mae, model, panel
 from tests.signals import H
 
 
@@ -34,7 +35,7 @@ def test_what_lies_under_the_mask_changes_nothing(cls, settings):
 
 def test_gaps_are_bridged(cls):
     result = backtest(with_gaps(panel(), np.nan), cls, max_steps=100).dropna(subset="y")
-    assert mae(result) < (0.13 if cls.MULTIVARIATE else 0.11)  # 0.08 is the noise
+    assert mae(result) < 0.11  # 0.08 is the noise
 
 
 def test_a_series_that_is_wholly_missing_from_some_windows_spoils_no_interval(cls):
@@ -43,23 +44,35 @@ def test_a_series_that_is_wholly_missing_from_some_windows_spoils_no_interval(cl
     assert forecast["forecast-scale"].between(0.05, 0.4).all()
 
 
-def test_a_prepared_frame_suits_the_hosts_scalers_and_intervals(cls):
-    gappy = with_gaps(panel(), np.nan)
-    ready = prepare_frame(gappy.dropna().drop(columns="available_mask"), 1)
-    intervals = {"prediction_intervals": PredictionIntervals(n_windows=2)}
+def test_a_prepared_frame_suits_the_hosts_scalers_and_built_in_models(cls):
+    gappy = with_gaps(panel(), np.nan).dropna().query("ds < 290")[["unique_id", "ds", "y"]]
 
-    def forecast(frame, scaler=None, **options):
-        forecaster = NeuralForecast([model(cls)], freq=1, local_scaler_type=scaler)
-        forecaster.fit(frame, **options)
-        return forecaster.predict(level=[80] if options else None)
+    def forecast(models, scaler, **options):
+        forecaster = NeuralForecast(models, freq=1, local_scaler_type=scaler)
+        forecaster.fit(prepare_frame(gappy.assign(y=gappy["y"] + 5), 1, **options))
+        return forecaster.predict().merge(panel(noise=0).assign(y=lambda x: x["y"] + 5))
 
-    result = forecast(ready.query("ds < 290"), "standard", **intervals)
-    assert result.notna().all(axis=None)
-    assert mae(result.merge(panel(noise=0))) < 0.1
-    with pytest.raises(ValueError, match=r"local_scaler_type spreads a NaN.*prepare_frame"):
-        forecast(gappy, "standard")
-    with pytest.raises(ValueError, match=r"conformal intervals are sized.*prepare_frame"):
-        forecast(gappy, **intervals)
+    for scaler in ("standard", "robust", "boxcox"):
+        assert mae(forecast([model(cls, max_steps=2)], scaler)) < 0.1
+    both = [model(cls), NLinear(H, 12, max_steps=2, **QUIET)]
+    found = forecast(both, "boxcox", fill={"y": "previous"})
+    assert mae(found) < 0.12
+    assert found["NLinear"].notna().all()
+
+
+@pytest.mark.parametrize("fill", [{}, {"y": "previous"}], ids=["NaN", "filled"])
+def test_a_missing_target_is_never_scored(cls, fill):
+    frame = panel(steps=400)
+    gappy = prepare_frame(frame[np.random.default_rng(0).random(1200) > 0.3], 1, fill=fill)
+    forecaster = NeuralForecast([model(cls, max_steps=0, input_size=120)], freq=1)
+    forecaster.fit(gappy, prediction_intervals=PredictionIntervals(n_windows=20))
+    found = forecaster.predict(level=[80])
+    width = (found["forecast-hi-80"] - found["forecast-lo-80"]).mean()
+    assert width == pytest.approx(2 * 1.28 * 0.1, rel=0.2)
+    if not fill:
+        result = backtest(gappy, cls, step_size=H, max_steps=0)
+        scored = horizon_errors(result)["horizon"]["count"].sum()
+        assert scored == gappy.query("ds >= 340")["available_mask"].sum()
 
 
 def test_a_diverging_fit_stops_with_advice(cls):
@@ -76,12 +89,13 @@ def test_the_filter_rejects_spikes():
     clean, random = panel(steps=600), np.random.default_rng(1)
     spikes = random.choice([-5, 0, 5], len(clean), p=[0.015, 0.97, 0.015])
     frame = clean.assign(y=clean["y"] + spikes)
+    filters_alone = {"held_out": 120, "max_steps": 100, "window_map": False}
 
     def error(**settings):
-        result = backtest(frame, held_out=120, max_steps=100, **settings)
+        result = backtest(frame, **filters_alone, **settings)
         return mae(result.drop(columns="y").merge(clean))
 
-    undamaged = mae(backtest(clean, held_out=120, max_steps=100))
+    undamaged = mae(backtest(clean, **filters_alone))
     assert error() - undamaged < (error(gain_bounds=(1, 1)) - undamaged) / 2
 
 
@@ -126,14 +140,15 @@ def test_inf_is_refused_with_its_place(cls, column, value):
         fit(frame, cls, hist_exog_list=["x"])
 
 
-def test_a_window_with_no_observation_is_refused(cls):
+def test_a_discontinued_series_stays_at_its_last_value_and_one_with_none_is_refused(cls):
     frame = panel()
     forecaster = fit(frame, cls, max_steps=1)
-    frame["available_mask"] = 1.0 - ((frame["unique_id"] == 2) & (frame["ds"] >= 264))
-    with pytest.raises(ValueError, match=r"position 2 .* no observation in the 36 steps before"):
-        forecaster.predict(frame)
-    frame.loc[600 + 264, "available_mask"] = 1.0
-    assert forecaster.predict(frame).query("unique_id == 2")["forecast"].between(19, 21).all()
+    ended = prepare_frame(frame.query("unique_id != 2 or ds < 200"), 1)
+    found = forecaster.predict(ended).merge(panel(steps=300 + H, noise=0))
+    np.testing.assert_allclose(found.query("unique_id == 2")["forecast"], frame["y"][799], 1e-6)
+    assert mae(found.query("unique_id < 2")) < 0.1
+    with pytest.raises(ValueError, match=r"position 2 .* no observation before its row 300"):
+        forecaster.predict(frame.assign(available_mask=1.0 * (frame["unique_id"] < 2)))
 
 
 def test_a_spike_is_rejected_although_training_had_none():
@@ -169,9 +184,3 @@ def test_a_recurring_peak_is_kept():
     y = 8.0 * (np.arange(400) % 12 == 5) + 0.1 * np.random.default_rng(0).normal(size=(3, 400))
     peaks = backtest(long_frame(y=y), max_steps=150).query("y > 4")
     np.testing.assert_allclose(peaks["forecast"], 8, atol=0.5)
-
-
-def test_a_timepro_fit_that_collapses_stops_too():
-    settings = {"h": 24, "input_size": 48, "num_lr_decays": 1, "max_steps": 60}
-    with pytest.raises(DivergenceError, match="Lower learning_rate"):
-        fit(panel(), TimePro, learning_rate=0.1, **settings)

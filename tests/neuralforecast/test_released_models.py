@@ -12,11 +12,11 @@ from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import MQLoss
 
 import koss_plugins
-from koss_plugins import KOSS, TimePro
 from koss_plugins.deploy import Stream, export
 from koss_plugins.insight import describe
-from koss_plugins.networks import KOSSNetwork
-from koss_plugins.networks.migration import FORMAT_VERSION
+from koss_plugins.networks.filtering import FilterNetwork
+from koss_plugins.networks.formats import FORMAT_VERSION
+from tests.deploy.cases import QUICK, loaded
 from tests.neuralforecast.helpers import fit, panel
 
 SAVED = Path(__file__).parent / "saved"
@@ -49,31 +49,26 @@ def released(cls, version):
 def test_a_released_model_forecasts_as_it_did_also_when_saved_again(cls, version, tmp_path):
     model, expected = released(cls, version)
     model.save(again := str(tmp_path / "again.safetensors"))
-    for loaded in (model, cls.load(again)):
-        np.testing.assert_allclose(holding(loaded).predict().iloc[:, 2:], expected, atol=1e-4)
+    for opened in (model, cls.load(again)):
+        np.testing.assert_allclose(holding(opened).predict().iloc[:, 2:], expected, atol=1e-4)
 
 
-def test_a_timepro_of_the_first_format_trains_on():
-    model, expected = released(TimePro, 1)
-    forecaster = holding(model, steps=5)
-    assert forecaster.models[0].network.head.stretch.weight.any()
-    np.testing.assert_allclose(forecaster.predict().iloc[:, 2:], expected, atol=0.1)
-
-
-def test_an_earlier_koss_exports_and_a_fit_starts_a_new_network(tmp_path):
-    model, expected = released(KOSS, 3)
+def test_an_earlier_model_exports_and_a_fit_starts_a_new_network(cls, tmp_path):
+    model, expected = released(cls, 3)
     forecaster = holding(model)
-    layout = export(forecaster, tmp_path / "model.pt")
-    rows = frame().query(f"unique_id == 0 and ds >= {120 - layout.input_size}")
-    y = torch.tensor(rows["y"].where(rows["available_mask"] > 0).to_numpy("f4"))
-    past = torch.tensor(rows[layout.past].to_numpy("f4").T)
-    found = torch.jit.load(tmp_path / "model.pt")(y[None, None], past[None, None])
-    np.testing.assert_allclose(found[0, 0], expected[: layout.horizon], atol=1e-4)
+    layout = export(forecaster, tmp_path / f"model{QUICK}")
+    rows = frame().query(f"ds >= {120 - layout.input_size}")
+    y, *past = (
+        torch.tensor(x.to_numpy("f4")).view(-1, layout.series, layout.input_size)
+        for x in (rows["y"].where(rows["available_mask"] > 0), *(rows[k] for k in layout.past))
+    )
+    found = loaded(tmp_path / f"model{QUICK}")(y, torch.stack(past, 2))
+    np.testing.assert_allclose(found.flatten(0, 2), expected, atol=1e-4)
     for use in (Stream, describe):
         with pytest.raises(ValueError, match="to stream or describe it, fit it again"):
             use(forecaster)
     refitted = holding(model, steps=5)
-    assert isinstance(refitted.models[0].network, KOSSNetwork)
+    assert isinstance(refitted.models[0].network, FilterNetwork)
     np.testing.assert_allclose(refitted.predict().iloc[:, 2], expected[:, 0], atol=1)
 
 

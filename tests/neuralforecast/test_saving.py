@@ -88,3 +88,12 @@ def test_a_later_format_is_refused():
     model = KOSS(h=4, input_size=8)
     with pytest.raises(ValueError, match=r"saved in format 99.*upgrade"):
         model.load_state_dict(model.state_dict() | {"network._extra_state": torch.tensor(99)})
+
+
+def test_damaged_weights_are_refused(cls, tmp_path):
+    fit(panel(), cls, max_steps=0).models[0].save(str(path := tmp_path / "model.safetensors"))
+    content = path.read_bytes()
+    for first, count in ((len(content) // 2, len(content) // 2), (len(content) // 3, 8)):
+        path.write_bytes(content[:first] + bytes(count) + content[first + count :])
+        with pytest.raises(ValueError, match="the file is damaged"):
+            cls.load(str(path))

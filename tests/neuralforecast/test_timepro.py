@@ -2,9 +2,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from neuralforecast import NeuralForecast
 
 from koss_plugins import TimePro
-from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
+from tests.neuralforecast.helpers import QUIET, backtest, fit, long_frame, mae, panel
 from tests.signals import H, season
 
 
@@ -31,15 +32,15 @@ def planted_delays(delays=(7, 24), steps=2000):
 @pytest.mark.parametrize("delays", [(7, 24), (3, 31)])
 def test_automatic_lags_find_planted_delays(delays):
     network = fit(planted_delays(delays), TimePro, input_size=96, max_steps=1).models[0].network
-    assert sorted(network.lag_windows.lags[:2].tolist()) == list(delays)
+    assert sorted(network.forecaster.lags[:2].tolist()) == list(delays)
 
 
 def test_lag_weights_find_planted_delays():
-    forecaster = fit(planted_delays(), TimePro, input_size=96, lags=30, max_steps=150)
-    branch, seen = forecaster.models[0].network.blocks[0].time, []
-    branch.register_forward_pre_hook(lambda _, args: seen.append(branch.weights(args[1])))
+    forecaster = fit(planted_delays(), TimePro, input_size=96, lags=30, max_steps=40)
+    branch, seen = forecaster.models[0].network.forecaster.blocks[0].time.lagged, []
+    branch.register_forward_pre_hook(lambda _, args: seen.append(branch.weights(args[0])))
     forecaster.cross_validation(planted_delays(), n_windows=100, use_fitted=True)
-    by_lag = torch.cat(seen).unflatten(-1, (2, 30)).sum(-2).mean((0, 1, 2))
+    by_lag = torch.cat(seen).unflatten(-1, (2, 30)).sum(-2).mean((0, 1))
     assert sorted((by_lag.topk(2).indices + 1).tolist()) == [7, 24]
 
 
@@ -59,6 +60,38 @@ def test_any_number_of_series(series):
     forecast = fit(panel(series, 80), TimePro, max_steps=3, windows_batch_size=None).predict()
     truth = panel(series, 80 + H, noise=0).query("ds >= 80")["y"].to_numpy()
     assert np.abs(forecast["forecast"] - truth).mean() < 0.1
+
+
+def test_a_horizon_is_enough_for_any_number_of_series_of_any_lengths(tmp_path):
+    frame = panel(5).query("unique_id != 3 or ds >= 250")
+    forecaster = NeuralForecast([TimePro(H, max_steps=2, alias="forecast", **QUIET)], freq=1)
+    forecaster.fit(frame)
+    forecaster.save(str(tmp_path), overwrite=True)
+    for fitted in (forecaster, NeuralForecast.load(str(tmp_path))):
+        for series in (5, 2, 70):
+            found = fitted.predict(panel(series)).merge(panel(series, 300 + H, noise=0))
+            assert (len(found), mae(found) < 0.06) == (series * H, True)
+
+
+def test_automatic_lags_find_the_delay_between_series():
+    driver = np.random.default_rng(0).normal(size=1000)
+    frame = long_frame(y=np.stack([driver, np.roll(driver, 29)]))
+    assert (
+        fit(frame, TimePro, input_size=96, max_steps=0).models[0].network.forecaster.lags[0] == 29
+    )
+
+
+def test_untrained_it_believes_a_jump_of_the_whole_panel_sooner_than_one_series_glitch():
+    random = np.random.default_rng(0)
+    shared = random.normal(size=300).cumsum() * 0.3
+    y = 50 + shared + 0.3 * random.normal(size=(12, 300))
+    forecaster = fit(long_frame(y=y), TimePro, input_size=None, max_steps=0)
+    moves = []
+    for struck in (12, 1):
+        jump = 4.0 * np.outer(np.arange(12) < struck, np.arange(300) == 299)
+        moves.append(forecaster.predict(long_frame(y=y + jump))["forecast"][0] - y[0, -1])
+    assert moves[0] > 2.5
+    assert moves[1] < 1
 
 
 def test_a_wrong_n_series_is_refused_with_both_counts():

@@ -1,4 +1,4 @@
-"""Compile every Triton kernel for one NVIDIA architecture, without a GPU: give it as 80 or 90.
+"""Compile every Triton kernel for one NVIDIA architecture, without a GPU: give it as 75 or 90.
 
 It is a program of its own, because a process that interprets kernels can't compile them.
 """
@@ -28,7 +28,7 @@ class Target:
 
 def compile_only(kernel, grid, *args, **constants):
     compiled = kernel.warmup(*args, grid=grid, **constants)
-    assert compiled.metadata.shared <= 99 * 1024  # the least that an sm_8x card offers
+    assert compiled.metadata.shared <= 64 * 1024  # what an sm_75 card offers
     print(kernel.fn.__module__.split(".")[-2], kernel.fn.__name__, len(compiled.asm["cubin"]))
 
 

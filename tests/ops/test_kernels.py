@@ -164,7 +164,7 @@ def test_torch_compile_sees_one_graph(name, kernel):
 
 @pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="triton is not installed")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the other tests compile them")
-@pytest.mark.parametrize("architecture", ["80", "90"])
+@pytest.mark.parametrize("architecture", ["75", "90"])
 def test_triton_kernels_compile_ahead_of_time(architecture):
     command = [sys.executable, "-m", "tests.ops.compile_ahead", architecture]
     environment = os.environ | {"TRITON_INTERPRET": "0"}

@@ -142,3 +142,13 @@ def test_the_darts_example(cluster, tmp_path, monkeypatch):
     score = default.backtest(history, start_format="position", metric=metrics.mae, **options)
     assert trials["score"][0] == pytest.approx(score, rel=1e-4)
     assert (tmp_path / "tuning.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_list_of_files_is_tuned(tmp_path):
+    panel().to_parquet(tmp_path, partition_cols=["unique_id"])
+    config = {"max_steps": 2, "learning_rate": ray_tune.choice([1e-3]), "logger": False}
+    auto = AutoTimePro(H, config=config | {"input_size": None}, num_samples=1, alias="forecast")
+    forecaster = NeuralForecast([auto], freq=1)
+    forecaster.fit(sorted(map(str, tmp_path.iterdir())))
+    found = forecaster.predict(panel()).merge(panel(steps=300 + H, noise=0))
+    assert (found["forecast"] - found["y"]).abs().mean() < 0.08

@@ -63,6 +63,10 @@ def test_trials_run_on_both_nodes(resumed):
     assert {trial["threads"] for trial in resumed[2]} == {1}
 
 
+def test_a_trial_without_a_share_of_a_gpu_is_held_to_the_cpu(resumed):
+    assert all(trial["devices"] == {"devices": 1, "accelerator": "cpu"} for trial in resumed[2])
+
+
 def crash(config, folder, reporter):
     raise MemoryError("no room for the batch")
 

@@ -1,12 +1,17 @@
 """The spaces and the plan of a search, which need no cluster."""
 
 import itertools
+from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow.fs import FSSpecHandler, PyFileSystem
+from ray.core.generated.autoscaler_pb2 import ClusterConfig
+from ray.tune import RunConfig
 from ray.tune.search.optuna import OptunaSearch
 
 from benchmarks.measure import peak_megabytes
@@ -14,7 +19,8 @@ from koss_plugins import KOSS, TimePro
 from koss_plugins.networks import Shapes, Window
 from koss_plugins.tuning import search_space
 from koss_plugins.tuning.fingerprint import fingerprint
-from koss_plugins.tuning.search import shares
+from koss_plugins.tuning.journal import Journal
+from koss_plugins.tuning.resources import cluster_nodes, share_of
 from koss_plugins.tuning.spaces import defaults, stages
 from koss_plugins.tuning.staging import StagedSampler, share_out
 from tests.darts.helpers import waves
@@ -73,11 +79,11 @@ def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
     def step(corner, windows):
         size = corner.pop("input_size")
         network = cls.config_class(**corner).build(Shapes(size, 2, series=series))
-        if not cls.MULTIVARIATE:  # its batch counts origins, and each may scan 16 values
-            windows = min(windows, max(6, 16 * windows // size))
-        values = torch.randn(windows, series, size)
+        width = network.config.series_in_step(series)
+        windows = min(windows, max(6, 16 * windows // size))  # an origin may scan 16 values
+        values = torch.randn(windows, width, size)
         forecast = network(Window(values, values < 9))
-        (forecast.location.sum() + forecast.penalty).backward()
+        forecast.location.sum().backward()
         assert all(p.grad is None or p.grad.isfinite().all() for p in network.parameters())
 
     for corner in itertools.product(*ends.values()):
@@ -112,12 +118,44 @@ def test_earlier_stages_get_more_trials_unless_they_run_out_of_values():
         ([{"CPU": 2}], {"cpu": 1, "gpu": 0}),
         ([{"CPU": 64}], {"cpu": 4, "gpu": 0}),
         ([{}, {"CPU": 2}, {"CPU": 32}], {"cpu": 2, "gpu": 0}),
-        ([{"CPU": 16, "GPU": 1}], {"cpu": 2, "gpu": 0.25}),
+        ([{"CPU": 16, "GPU": 1}], {"cpu": 4, "gpu": 0.25}),
+        ([{"CPU": 4, "GPU": 1}, {"CPU": 64}], {"cpu": 1, "gpu": 0.25}),
+        ([{"CPU": 8, "GPU": 1, "accelerator_type:M2": 1}], {"cpu": 1, "gpu": 0}),
+        ([{"CPU": 8, "GPU": 1, "accelerator_type:M60": 1}], {"cpu": 2, "gpu": 0.25}),
         ([{"CPU": 16, "GPU": 4}] * 2, {"cpu": 4, "gpu": 1}),
     ],
 )
 def test_six_trials_share_a_cluster(nodes, expected):
-    assert shares(nodes, 6) == expected
+    assert share_of(nodes, 6)._asdict() == expected
+
+
+def test_a_gpu_that_would_hold_most_trials_up_is_left_alone():
+    nodes = [{"CPU": 4, "GPU": 1}, {"CPU": 64}]
+    assert [share_of(nodes, trials).at_once(nodes) for trials in (6, 16)] == [4, 17]
+
+
+def test_an_autoscaling_head_asks_for_the_gpus_of_workers_yet_to_start(monkeypatch):
+    config = ClusterConfig()
+    config.node_group_configs.add(resources={}, max_count=1)
+    config.node_group_configs.add(resources={"CPU": 8, "GPU": 1}, max_count=-1)
+    monkeypatch.setattr("ray._private.state.state.get_cluster_config", lambda: config)
+    monkeypatch.setattr("ray.is_initialized", lambda: True)
+    monkeypatch.setattr("ray.nodes", lambda: [{"Alive": True, "Resources": {"memory": 1e9}}])
+    assert share_of(cluster_nodes(6), 6) == (4, 1)
+
+
+def test_a_journal_opens_where_an_empty_folder_doesnt_exist():
+    class ObjectStore(FSSpecHandler):
+        def create_dir(self, path, recursive):
+            pass
+
+    files = PyFileSystem(ObjectStore(fsspec.filesystem("memory")))
+    journal = Journal(RunConfig("search", "/bucket", files), ["x"])
+    assert journal.read() == {}
+    trial = SimpleNamespace(trial_id="a", config={"x": 1})
+    journal.on_trial_result(0, [], trial, {"loss": 2.0})
+    journal.on_trial_complete(0, [], trial)
+    assert list(journal.read().values()) == [[{"loss": 2.0}]]
 
 
 def test_only_the_same_data_and_space_resume_a_search():

@@ -12,8 +12,8 @@ import torch
 from ray import tune
 from ray.tune.search.optuna import OptunaSearch
 
-from koss_plugins.networks.monitor import DivergenceError
-from koss_plugins.tuning.search import Options, run_search
+from koss_plugins.networks import DivergenceError
+from koss_plugins.tuning.search import Options, run_search, trial_devices
 from koss_plugins.tuning.staging import StagedSampler
 
 SPACE = {"first": tune.uniform(0, 1), "second": tune.choice(["plain", "best", "nan", "diverge"])}
@@ -27,6 +27,7 @@ def objective(config, folder, reporter):
     started = time.time()
     time.sleep(0.5)
     note = {"node": ray.get_runtime_context().get_node_id(), "threads": torch.get_num_threads()}
+    note["devices"] = trial_devices()
     with Path(folder, "trials.jsonl").open("a") as file:
         print(json.dumps(config | note | {"from": started, "to": time.time()}), file=file)
     if config["second"] == "diverge":

@@ -13,6 +13,8 @@ from typing import Any
 import numba
 import torch
 
+from koss_plugins.ops._cpu.compiling import cached
+
 # Below this many multiply-adds, waking other threads costs more than it saves.
 _MIN_PARALLEL_WORK = 200_000
 
@@ -21,7 +23,7 @@ _pool_lock = threading.Lock()  # one of Numba's threading layers aborts on concu
 _pool_owner = os.getpid()  # and OpenMP's threads don't survive a fork
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
+@cached(parallel=True, nogil=True)
 def _call_on_threads(share: Any, count: int) -> None:
     """The only parallel function, as each one adds seconds to the first call."""
     for index in numba.prange(count):

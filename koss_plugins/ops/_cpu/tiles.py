@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from koss_plugins.ops._cpu.compiling import cached
 from koss_plugins.ops._cpu.simd import LANES
 
 Array: TypeAlias = Any
 _PRECISIONS = {torch.float32: np.float32, torch.float64: np.float64}
 
-# Compiled on first use for each precision, and kept on disk.
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+# Compiled on first use for each precision.
+kernel = cached(nogil=True, error_model="numpy")
 # Part of a kernel. It needs no entry point of its own, which shortens the first call.
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 

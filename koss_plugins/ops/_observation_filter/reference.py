@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import scan
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.ops._backend import is_exporting
@@ -73,6 +72,8 @@ def _loop(state: _State, given: _Given, dynamics: FilterDynamics, trust: Trust) 
 
 def _one_node(state: _State, given: _Given, dynamics: FilterDynamics, trust: Trust) -> Filtered:
     """The loop as one node of an exported graph. Unrolled, it would take minutes to export."""
+    from torch._higher_order_ops import scan  # private, so only an export may depend on it
+
     reach = max((*dynamics.periods, 2))
     lags = torch.arange(reach, 0, -1, device=dynamics.mix.device)
     reads = torch.stack([lags == period for period in (*dynamics.periods, 0)])[:-1]

@@ -1,59 +1,39 @@
 """Driving a `training.Fit` from the host's trainer."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from neuralforecast.common._scalers import TemporalNorm
 from neuralforecast.tsdataset import TimeSeriesLoader
 from torch import Tensor
 from torch.utils.data import Subset
 
-from koss_plugins._saved.koss import network_for
 from koss_plugins.adapters.limits import SAMPLE_POINTS
 from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
 from koss_plugins.adapters.neuralforecast.outputs import criterion, needs_whole_horizon
-from koss_plugins.networks.filtering import LONGEST_HISTORY, FilterNetwork
+from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.training import Fit, Panel, Sampler
 
 
 def training_values(dataset: Any, held_out: int) -> int:
-    """A dataset of files knows only its longest series."""
+    """A dataset of files knows only its longest series. One on Spark counts as large."""
+    if not hasattr(dataset, "__len__"):
+        return sys.maxsize
     rows = dataset.indptr[-1] if hasattr(dataset, "indptr") else len(dataset) * dataset.max_size
     return max(0, int(rows) - len(dataset) * held_out)
 
 
-class OriginTraining(NeuralForecastAdapter):
-    host_defaults: ClassVar[dict[str, Any]] = {"batch_size": 128, "start_padding_enabled": True}
+class TrainingAdapter(NeuralForecastAdapter):
     val_check_steps: int
     valid_batch_size: int
     _run: Fit | None = None
 
-    def __init__(self, input_size: int | None, **arguments: Any) -> None:
-        super().__init__(
-            input_size=LONGEST_HISTORY if input_size is None else input_size, **arguments
-        )
-        self._use(self.network)
-
-    def _use(self, network: Any) -> None:
-        """The filters need raw values. A network of an earlier format keeps its scaler."""
-        self.network, is_current = network, isinstance(network, FilterNetwork)
-        timed = [*self.hist_exog_list, *self.futr_exog_list]
-        features = 1 + sum(name not in self.cat_exog_list for name in timed)
-        kind = "identity" if is_current else self.hparams.get("scaler_type", "identity")
-        self.scaler = TemporalNorm(kind, dim=1, num_features=features)
-        # A category keeps its random code, or the regression's coefficients would go stale.
-        for name in ("hist", "futr", "stat"):
-            getattr(self, f"{name}_cat_embeddings").requires_grad_(False)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        self._use(network_for(state_dict, f"{prefix}network.", self.network))
-        super()._load_from_state_dict(state_dict, prefix, *args)
-
     def fit(
         self, dataset: Any, val_size: int = 0, test_size: int = 0, *args: Any, **kwargs: Any
     ) -> Any:
+        self._take_width(dataset)
         if self.recipe.max_steps is None:
             steps = self.recipe.steps_for(training_values(dataset, val_size + test_size))
             self.max_steps = self.trainer_kwargs["max_steps"] = steps
@@ -71,6 +51,7 @@ class OriginTraining(NeuralForecastAdapter):
     def predict(
         self, dataset: Any, test_size: Any = None, step_size: int = 1, *args: Any, **kwargs: Any
     ) -> Any:
+        self._take_width(dataset)
         with self._bounded_batches(dataset, self.test_size, step_size):
             return super().predict(dataset, test_size, step_size, *args, **kwargs)
 
@@ -79,7 +60,8 @@ class OriginTraining(NeuralForecastAdapter):
         """The host copies every window of a batch of series, and ours can be long."""
         windows, asked = 1 + max(0, steps - self.h) // stride, self.valid_batch_size
         points = windows * (self.input_size + self.h) * len(dataset.temporal_cols)
-        self.valid_batch_size = max(1, min(asked, SAMPLE_POINTS // points))
+        if not self.MULTIVARIATE:
+            self.valid_batch_size = max(1, min(asked, SAMPLE_POINTS // points))
         try:
             yield
         finally:
@@ -92,10 +74,12 @@ class OriginTraining(NeuralForecastAdapter):
         network, steps = self.network, self.trainer.max_steps
         if not isinstance(network, FilterNetwork) or (network.steps_trained and not steps):
             return
+        width = self.network_config.series_in_step(self.n_series)
         sampler = Sampler(
             horizon=self.h,
             lookback=self.input_size,
-            origins=self.windows_batch_size,
+            origins=self.windows_batch_size * width,
+            width=width,
             whole_horizon=needs_whole_horizon(self.loss),
             stride=self.step_size,
             least_observed=(self.min_insample_fraction, self.min_outsample_fraction),
@@ -124,6 +108,7 @@ class OriginTraining(NeuralForecastAdapter):
             torch.linspace(0, len(dataset) - 1, min(most, len(dataset))).round().long().tolist()
         )
         (batch,) = TimeSeriesLoader(Subset(dataset, chosen), batch_size=len(chosen))
+        batch = self.trainer.strategy.broadcast(batch)  # on Spark each process has other series
         return self._panel(self.transfer_batch_to_device(batch, self.device, 0))
 
     def _panel(self, batch: dict[str, Any]) -> Panel:
@@ -150,6 +135,8 @@ class OriginTraining(NeuralForecastAdapter):
             "futr_exog": covariates("futr", temporal, columns),
             "stat_exog": covariates("stat", batch.get("static"), batch.get("static_cols")),
         }
-        if "sample_weight" not in columns:
-            return Panel(self._to_window(whole))
-        return Panel(self._to_window(whole), temporal[..., [columns.get_loc("sample_weight")]].mT)
+        weight = None
+        if "sample_weight" in columns:
+            weight = temporal[..., [columns.get_loc("sample_weight")]].mT
+        panel = Panel(self._to_window(whole, multivariate=False), weight)
+        return panel.together() if self.MULTIVARIATE else panel

@@ -8,14 +8,13 @@ from koss_plugins._shapes import Bool, Float
 from koss_plugins.ops._backend import is_exporting, without_autocast
 
 _REACH = 512  # steps, each way
-_PACE = 20.0  # the adjustments are stored divided by this, to move far in a short fit
+_STORED_SCALE = 20.0  # the weights were saved divided by this
 
 
 class GapFiller(nn.Module):
     """Each observed value `k` steps away predicts `correlation[k]` times itself.
 
-    The predictions are averaged, with weights that rise steeply with their precision. Training
-    adjusts both the slopes and the weights.
+    The predictions are averaged, with weights that rise steeply with their precision.
     """
 
     correlation: Tensor
@@ -28,11 +27,6 @@ class GapFiller(nn.Module):
         self.register_buffer("share", torch.zeros(()))
         self.slope = nn.Parameter(torch.zeros(reach))
         self.log_weight = nn.Parameter(torch.zeros(reach))
-
-    def calibrate(self, correlation: Float[Tensor, " span"], share: float) -> None:
-        """`share` is how far a filled value moves from the one that it is given."""
-        self.correlation.copy_(correlation[1 : len(self.correlation) + 1].clamp(-1, 1))
-        self.share.fill_(share)
 
     def _spread(self, x: Float[Tensor, "rows time"], kernel: Float[Tensor, " reach"]) -> Tensor:
         """A convolution, as products with one band matrix, which is faster at these sizes."""
@@ -50,9 +44,11 @@ class GapFiller(nn.Module):
     ) -> Float[Tensor, "*batch time"]:
         # Only eager code on a CPU can look at the mask for free.
         if x.is_cpu and not (torch.compiler.is_compiling() or is_exporting()) and mask.all():
-            return x + 0 * (self.slope.sum() + self.log_weight.sum())  # DDP wants every gradient
+            return x
         r, seen = self.correlation, mask.flatten(0, -2).to(x.dtype)
-        weight = (r * r / (1.02 - r * r)).square() * (_PACE * self.log_weight).clamp(max=10).exp()
+        weight = (r * r / (1.02 - r * r)).square() * (_STORED_SCALE * self.log_weight).clamp(
+            max=10
+        ).exp()
         with without_autocast(x):
             total = self._spread(x.flatten(0, -2) * seen, weight * (r + self.slope))
             filled = (total / (self._spread(seen, weight) + 1e-3)).view_as(x)

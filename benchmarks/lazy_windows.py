@@ -1,7 +1,7 @@
-"""Training windows that are cut only once they are drawn.
+"""Training windows that are cut only once they are drawn, so that peers run at their best.
 
 At every step NeuralForecast copies each window of each series in the batch, and then keeps a few.
-That takes far longer than our networks do, and on long series so does shuffling their numbers.
+That takes far longer than a small network does, and on long series so does shuffling their numbers.
 """
 
 from typing import Any
@@ -12,10 +12,6 @@ from torch import Tensor
 from koss_plugins._shapes import Float, Int
 
 _MANY = 32  # times the windows of a step; with fewer, listing them all costs little
-
-
-class NoWindowsError(ValueError):
-    """No series of a batch has observed values on both sides of a cutoff."""
 
 
 class _PerWindow:
@@ -98,7 +94,7 @@ class LazyWindows:
             is_usable = (cutoff - start >= least_in) & (end - cutoff >= least_out)
             usable = is_usable.flatten().nonzero()[:, 0]
         if not len(usable):
-            raise NoWindowsError("No windows available for training")
+            raise ValueError("No windows available for training")
 
         windows, static = _PerWindow(windows_of(temporal), by_series), batch.get("static")
         if static is not None and by_series:

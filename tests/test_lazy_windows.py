@@ -5,7 +5,7 @@ import pytest
 import torch
 from neuralforecast.models import MLP, MLPMultivariate
 
-from koss_plugins.adapters.neuralforecast.lazy_windows import LazyWindows
+from benchmarks.lazy_windows import LazyWindows
 
 
 @pytest.mark.parametrize("stock", [MLP, MLPMultivariate])

@@ -18,13 +18,6 @@ class CovariateScaler(nn.Module):
         self.register_buffer("shift", torch.zeros(features, 1))
         self.register_buffer("scale", torch.ones(features, 1))
 
-    def calibrate(self, x: Float[Tensor, "*batch features time"]) -> None:
-        pooled = x.movedim(-2, 0).flatten(1)
-        found = standardise(pooled, ~pooled.isnan())
-        self.shift.copy_(found.shift)
-        # Nothing can be learned about a feature that never varied, so it is kept out.
-        self.scale.copy_(torch.where(found.is_flat, torch.inf, found.scale))
-
     def forward(
         self, x: Float[Tensor, "*batch features time"]
     ) -> Float[Tensor, "*batch features time"]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from koss_plugins._shapes import Float
 
 _WIDTH = 16
-_PACE = 2.0  # its few weights have far to go in a short fit
+_STORED_SCALE = 2.0  # the weights were saved divided by this
 
 
 class StepDecoder(nn.Module):
@@ -22,9 +22,6 @@ class StepDecoder(nn.Module):
         self.context = nn.Linear(size, 2 * _WIDTH)
         self.position = nn.Parameter(0.1 * torch.randn(_WIDTH, horizon))
         self.output = nn.Parameter(torch.zeros(_WIDTH))
-        with torch.no_grad():
-            self.inputs.weight *= _PACE
-            self.context.weight *= 0.3
 
     def forward(
         self, features: Float[Tensor, "*batch size"], steps: Float[Tensor, "*batch inputs horizon"]
@@ -33,5 +30,5 @@ class StepDecoder(nn.Module):
         weight = self.inputs.weight.expand(shift.shape[0], -1, -1)
         # In place, as fresh memory of this size costs more than the arithmetic.
         hidden = (self.position + shift[..., None]).baddbmm_(weight, steps.flatten(0, -3)).relu_()
-        output = _PACE * self.output * (1 + gate)
+        output = _STORED_SCALE * self.output * (1 + gate)
         return (output[:, None] @ hidden).view_as(steps[..., 0, :])

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from koss_plugins._saved.covariates import CovariateScaler
+from koss_plugins._saved.patches import PatchEmbedding, Patches
 from koss_plugins._shapes import Float
-from koss_plugins.layers.covariates import CovariateScaler
-from koss_plugins.layers.patches import PatchEmbedding, Patches
 from koss_plugins.networks.window import Shapes, Window
 
 
@@ -42,12 +42,6 @@ class Tokeniser(nn.Module):
                 mask = pad(window.mask, (0, x.shape[-1] - window.mask.shape[-1]), value=True)
                 found.append((scaler, torch.where(mask[:, :, None], x, torch.nan)))
         return found
-
-    def calibrate(self, window: Window) -> None:
-        for scaler, x in self._timed(window):
-            scaler.calibrate(x)
-        if window.static is not None:
-            self.static.calibrate(window.static[..., None])
 
     def forward(self, values: Float[Tensor, "batch series input_size"], window: Window) -> Embedded:
         series = torch.stack([values, (~window.mask).to(values.dtype)], dim=2)

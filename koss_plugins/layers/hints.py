@@ -1,0 +1,123 @@
+"""What the other series, and the lags, say about each step to forecast.
+
+A state sums up the past, but can't hold a value for each step ahead. These are read at that step.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from koss_plugins._shapes import Float
+from koss_plugins.layers.decoder import Decoded
+from koss_plugins.layers.filters import Ahead, Observations, is_phase_known, track, track_phases
+from koss_plugins.layers.innovations import LEAST_SIZE, MOST_PERIODS, squash
+from koss_plugins.layers.time_axis import lagged
+
+_FAST_DECAY, _SLOW_DECAY, _LOADING_DECAY, _ERROR_DECAY = 0.3, 0.9, 0.99, 0.97
+_SEASON_DECAY, _RESIDUAL_DECAYS = 0.75, (0.65, 0.95)
+LEVEL_HINTS = 3
+_LARGEST_HINT = 12.0
+_FEWEST_ERRORS = 3
+_SHARPNESS = 4.0  # as in the decoder
+
+
+class Shared(NamedTuple):
+    """How a series moves with the others, from a running regression of its deviation on theirs."""
+
+    loading: Float[Tensor, "rows time 1"]
+    hints: Float[Tensor, "rows time hints"]
+    """The shared part of its latest move, the rest of that move, and the shared level."""
+
+    @classmethod
+    def of(cls, deviations: Observations) -> "Shared":
+        x = deviations.values
+        fast, slow = (track(deviations, x.new_full((1,), d)) for d in (_FAST_DECAY, _SLOW_DECAY))
+        own, others = (x - slow).detach().unbind(-1)
+        products = deviations._replace(values=torch.stack([own * others, others * others], -1))
+        moments = track(products, x.new_full((1,), _LOADING_DECAY))
+        loading = (moments[..., :1] / (moments[..., 1:] + 0.02)).clamp(-2, 2)
+        own, others = (fast - slow).chunk(2, -1)
+        hints = loading * others, own - loading * others, loading * slow[..., 1:]
+        return cls(loading, torch.cat(hints, -1))
+
+
+class HintReader(nn.Module):
+    """Shows hints to the decoder, and moves its forecast by a share of each. It starts silent."""
+
+    def __init__(self, hints: int, width: int) -> None:
+        super().__init__()
+        self.inputs = nn.Linear(hints, width, bias=False)
+        self.shares = nn.Linear(width, hints)
+        for weight in self.parameters():
+            nn.init.zeros_(weight)
+
+    def shown(self, hints: Float[Tensor, "*origins _steps hints"]) -> Tensor:
+        return self.inputs(squash(hints))
+
+    def move(self, hints: Tensor, hidden: Tensor) -> Float[Tensor, "*steps 1"]:
+        clipped = hints.clamp(-_LARGEST_HINT, _LARGEST_HINT)
+        return (self.shares(hidden) / 4 * clipped).sum(-1, keepdim=True)
+
+
+class BorrowedSeasons(nn.Module):
+    """Forecasts from the others' season, which has far less noise in it than a series' own.
+
+    As with the filters, their weight starts from their recent errors.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.logits = nn.Linear(width, 2 * MOST_PERIODS * len(_RESIDUAL_DECAYS))
+        with torch.no_grad():
+            self.logits.weight.zero_()
+            self.logits.bias.zero_()
+
+    def forward(
+        self,
+        decoded: Decoded,
+        seen: Observations,
+        others: Float[Tensor, "rows time 1"],
+        loading: Float[Tensor, "rows time 1"],
+        periods: Sequence[int],
+        ahead: Ahead,
+    ) -> Decoded:
+        """`others` is their deviation, and `loading` what 1 of that is in the series' units."""
+        x, forecasts, errors, counts = seen.values, [], [], []
+        for period in periods:
+            season = track_phases(
+                seen._replace(values=others), x.new_full((1,), _SEASON_DECAY), period
+            )
+            is_known = is_phase_known(seen.weight, period)
+            weight = seen.weight * lagged(is_known, period)
+            misses = seen._replace(
+                values=x - lagged(loading, 1) * lagged(season, period), weight=weight
+            )
+            residual = track(misses, x.new_tensor(_RESIDUAL_DECAYS))
+            forecasts.append(
+                ahead.latest(loading) * ahead.in_phase(season, period) + ahead.latest(residual)
+            )
+
+            weight = weight * lagged(weight.cumsum(1).clamp(max=1), 1)
+            sizes = (misses.values - lagged(residual, 1)).detach().abs()
+            error = track(
+                seen._replace(values=sizes, weight=weight), x.new_full((1,), _ERROR_DECAY)
+            )
+            errors.append(ahead.latest(error))
+            count = ahead.latest(weight.cumsum(1)) * ahead.in_phase(is_known, period)
+            counts.append(count.expand_as(forecasts[-1]))
+        if not periods:
+            return decoded
+
+        count, used = torch.cat(counts, -1), 2 * len(periods) * len(_RESIDUAL_DECAYS)
+        best = decoded.unit.detach() * ahead.steps[..., None].to(x) ** -0.25
+        log_error = ((torch.cat(errors, -1) + LEAST_SIZE) / best).log().clamp(-2, 3)
+        outputs = linear(decoded.hidden, self.logits.weight[:used], self.logits.bias[:used])
+        offset, sharpness = outputs.unflatten(-1, (-1, 2)).unbind(-1)
+        prior = -_SHARPNESS * log_error * (1 + sharpness / 2) * count / (count + 2 * _FEWEST_ERRORS)
+        logits = torch.where(count < _FEWEST_ERRORS, -30, offset + prior - 2)
+        weights = pad(logits, (1, 0)).softmax(-1)[..., 1:]
+        apart = torch.cat(forecasts, -1) - decoded.median
+        return decoded._replace(median=decoded.median + (weights * apart).sum(-1, keepdim=True))
