@@ -13,7 +13,7 @@ from tests.darts import helpers as in_darts
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae
 from tests.signals import H
 
-DEFAULTS = {"max_steps": None, "windows_batch_size": None}
+DEFAULTS = {"max_steps": None, "windows_batch_size": None, "window_map": True}
 UNTRAINED = {"max_steps": 0, "input_size": None}
 each_model = pytest.mark.parametrize("cls", [KOSS, TimePro])
 
@@ -161,7 +161,7 @@ def test_the_window_map_learns_what_the_filters_cant_and_is_dropped_where_it_add
     settings = {"h": 1, "input_size": 24, "max_steps": 60, "learning_rate": 1e-6}
     errors = [mae(backtest(long_frame(y=y), window_map=x, **settings)) for x in (True, False)]
     assert errors[0] < 0.7 * errors[1]
-    walks = fit(long_frame(y=random().normal(size=(3, 900)).cumsum(1)), max_steps=60)
+    walks = fit(long_frame(y=random().normal(size=(3, 900)).cumsum(1)), **DEFAULTS)
     assert walks.models[0].network.window_map.percent.values[0] <= 30
 
 

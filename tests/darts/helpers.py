@@ -36,6 +36,7 @@ def rectified_series(dtype=np.float32):
 
 def model(cls, trainer=None, **settings):
     small = {"input_chunk_length": INPUT_SIZE, "output_chunk_length": H, "random_state": 1}
+    small["window_map"] = False  # it would take as long as these short fits; some tests ask for it
     small["batch_size"] = 24 if cls.config_class.multivariate else 64
     if "n_epochs" not in settings:
         small["max_steps"] = 20

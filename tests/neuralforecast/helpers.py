@@ -35,6 +35,7 @@ def rectified_panel(series=3):
 
 def model(cls=KOSS, **settings):
     small = {"h": H, "input_size": INPUT_SIZE, "max_steps": 20, "windows_batch_size": 64}
+    small["window_map"] = False  # it would take as long as these short fits; some tests ask for it
     if cls.MULTIVARIATE:
         small |= {"n_series": 3, "windows_batch_size": 24}
     return cls(**small | QUIET | {"alias": "forecast", "accelerator": "cpu"} | settings)

@@ -12,7 +12,7 @@ from koss_plugins.training import Fit
 from tests.neuralforecast.helpers import LEARNING, backtest, fit, long_frame, mae, panel
 from tests.signals import NOISE_FLOOR, H, rectified, season
 
-DEFAULTS = {"input_size": None, "max_steps": None, "windows_batch_size": 256}
+DEFAULTS = {"input_size": None, "max_steps": None, "windows_batch_size": 256, "window_map": True}
 UNTRAINED = DEFAULTS | {"max_steps": 0}
 
 

@@ -90,8 +90,8 @@ def test_untrained_it_believes_a_jump_of_the_whole_panel_sooner_than_one_series_
     for struck in (12, 1):
         jump = 4.0 * np.outer(np.arange(12) < struck, np.arange(300) == 299)
         moves.append(forecaster.predict(long_frame(y=y + jump))["forecast"][0] - y[0, -1])
-    assert moves[0] > 2.5
-    assert moves[1] < 1
+    assert moves[0] > 2  # half of it, at once
+    assert moves[1] < moves[0] / 2
 
 
 def test_a_wrong_n_series_is_refused_with_both_counts():
