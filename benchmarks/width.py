@@ -1,49 +1,43 @@
-"""How a TimePro training step grows with the number of series, and iTransformer's beside it.
+"""How TimePro's default fit and its forecast grow with the number of series, in NeuralForecast.
 
 python -m benchmarks.width
 """
 
+import resource
+import time
+
+import numpy as np
 import pandas as pd
-import torch
+from neuralforecast import NeuralForecast
 
-from benchmarks.data import TASKS, Dataset
-from benchmarks.measure import Step, markdown, peak_megabytes, seconds
-from benchmarks.models import builder_for, silence_hosts
+from benchmarks.measure import markdown
+from benchmarks.models import QUIET, silence_hosts
+from koss_plugins import TimePro
 
-WINDOWS = 1
+SERIES, DAYS, HORIZON = (500, 5000), 730, 28
 
 
-def training_step(name: str, task: str, series: int) -> Step:
-    """Forward, backward and an update, on random windows, with as many for each model."""
-    shape = Dataset(torch.empty(0, series).numpy(), pd.DataFrame(), 0, 0)
-    model = builder_for(name)(name, TASKS[task], shape, seed=1)
-    optimizer = torch.optim.AdamW(model.parameters())
-    y = torch.randn(WINDOWS, model.input_size, series)
-    batch = {"insample_y": y, "insample_mask": torch.ones_like(y)}
-    batch |= dict.fromkeys(("hist_exog", "futr_exog", "stat_exog"))
-
-    def step() -> None:
-        model(batch).abs().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
+def sales(series: int) -> pd.DataFrame:
+    random, (ids, days) = np.random.default_rng(0), np.indices((series, DAYS))
+    rate = random.lognormal(2, 1, (series, 1)) * random.uniform(0.5, 1.5, 7)[days % 7]
+    y = random.poisson(rate).ravel()
+    return pd.DataFrame({"unique_id": ids.ravel(), "ds": days.ravel(), "y": y})
 
 
 def main() -> None:
     silence_hosts()
-    runs = [("TimePro", "los_speed", series) for series in (100, 1000, 10_000)]
-    runs += [
-        (name, task, 862) for task in ("los_speed", "ETTh1") for name in ("TimePro", "iTransformer")
-    ]
-    steps = [training_step(*run) for run in runs]
-    rows = [["model", "lookback, horizon", "series", "step, ms", "peak MB"]]
-    for (name, task, series), step, taken in zip(runs, steps, seconds(*steps), strict=True):
-        sizes = f"{TASKS[task].input_size}, {TASKS[task].horizon}"
-        rows.append(
-            [name, sizes, f"{series:,}", f"{taken * 1e3:.0f}", f"{peak_megabytes(step):.0f}"]
-        )
-    print(f"{torch.get_num_threads()} threads, {WINDOWS} windows a step\n\n{markdown(rows)}")
+    rows: list[list[object]] = [["Series", "Steps", "`fit`, s", "`predict`, s", "Peak memory, GB"]]
+    for series in SERIES:  # in rising order, as the peak is that of the whole process
+        frame, forecaster = sales(series), NeuralForecast([TimePro(HORIZON, **QUIET)], freq=1)
+        began = time.process_time()
+        forecaster.fit(frame)
+        fitted = time.process_time()
+        forecaster.predict()
+        times = (f"{x:.1f}" for x in (fitted - began, time.process_time() - fitted))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        steps = len(forecaster.models[0].train_trajectories)
+        rows.append([f"{series:,}", steps, *times, f"{peak:.1f}"])
+    print(markdown(rows))
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ table.loc[hours[[1030, 1095, 1170]], "bridge"] += [14, -12, 11]
 table.loc[hours[1120:1134], "bridge"] = np.nan
 frame = prepare_frame(table.reset_index().melt("ds", var_name="unique_id", value_name="y"), "h")
 
-shared = {"h": 12, "input_size": 96, "max_steps": 150, "logger": False}
+shared = {"h": 12, "input_size": 96, "max_steps": 100, "logger": False}
 shared |= {"enable_progress_bar": False, "enable_model_summary": False}
 forecaster = NeuralForecast([KOSS(**shared), TimePro(**shared)], freq="h")
 backtest = forecaster.cross_validation(frame, n_windows=200)

@@ -61,6 +61,7 @@ def filled(
     elif is_category or is_text(column):
         values = np.where(is_open, default, found.to_numpy().astype(object))
     else:  # such as dates, which no model reads
-        return found.scatter(np.flatnonzero(is_open).tolist(), None), ~is_known
+        is_kept = nw.new_series("", ~is_open.to_numpy(), backend=column.implementation)
+        return found.zip_with(is_kept, found.shift(len(found))), ~is_known
     made = nw.new_series(column.name, values.tolist(), backend=column.implementation)
     return made.cast(nw.Categorical) if is_category else made, ~is_known

@@ -24,6 +24,7 @@ _GROUPS = (SLOPE_RATES, LEVEL_RATES, *_SEASONAL_RATES * MOST_PERIODS)
 _LOG_RATE_RANGE = (-9.0, 2.5)
 _REJECTED = 0.15  # a gain below this falls away fast
 _LEAST_LOGIT = -16.0
+_ABSURD, _ENOUGH_VALUES = 100.0, 8
 
 
 class Controls(NamedTuple):
@@ -40,6 +41,17 @@ class Filtered(NamedTuple):
     seen: Observations
     """With the gain that each observation got as its weight."""
     trust_logit: Float[Tensor, "batch time 1"]
+
+
+def _credibility(seen: Observations) -> Float[Tensor, "batch time 1"]:
+    """1, but near 0 for a value that dwarfs all the variation before it. The next one counts again.
+
+    The block measures by typical innovations, and beside those any sale of a slow item is huge.
+    """
+    x, count = seen.values.detach(), lagged(seen.weight.cumsum(1), 1)
+    size = (lagged(x.square().cumsum(1), 1) / count.clamp(min=1)).sqrt()
+    is_absurd = (x.abs() > _ABSURD * size) & (size > 0) & (count >= _ENOUGH_VALUES)
+    return torch.where(is_absurd, (_ABSURD * size / x.abs()).clamp(min=1e-4) ** 3, 1)
 
 
 class AdaptiveFilters(nn.Module):
@@ -84,6 +96,7 @@ class AdaptiveFilters(nn.Module):
         trust = trust_logit.clamp(min=_LEAST_LOGIT).sigmoid()
         if not self.training:  # a hundredth of a wild value is still wild; training needs the slope
             trust = trust * (trust / _REJECTED).clamp(1e-2, 1.0).square()
+            trust = trust * _credibility(seen)
         shares = per_filter(self.weighting).clamp(min=_LEAST_LOGIT / 3).sigmoid()
         weights = bounded(trust * shares).split(sizes, -1)
         log_rates = self.log_rates[: sum(sizes)] + per_filter(self.forgetting)

@@ -108,8 +108,10 @@ class BorrowedSeasons(nn.Module):
             errors.append(ahead.latest(error))
             count = ahead.latest(weight.cumsum(1)) * ahead.in_phase(is_known, period)
             counts.append(count.expand_as(forecasts[-1]))
-        if not periods:
-            return decoded
+        if not periods:  # a distributed fit wants a gradient for every weight
+            return decoded._replace(
+                median=decoded.median + 0 * (self.logits.weight.sum() + self.logits.bias.sum())
+            )
 
         count, used = torch.cat(counts, -1), 2 * len(periods) * len(_RESIDUAL_DECAYS)
         best = decoded.unit.detach() * ahead.steps[..., None].to(x) ** -0.25

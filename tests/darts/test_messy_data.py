@@ -45,7 +45,7 @@ def test_nan_is_missing_everywhere(cls, likelihood):
     assert mae(forecasts, waves()) < 1.6 * NOISE_FLOOR
     y, x = rectified_series()
     gappy = with_values(y, np.arange(len(y)) % 50 >= 46, 0, np.nan)
-    fitted = model(cls, likelihood=likelihood, **LEARNING | {"max_steps": 150})
+    fitted = model(cls, likelihood=likelihood, **LEARNING | {"max_steps": 150, "periods": []})
     fitted.fit(gappy[:-60], future_covariates=x)
     options = {"forecast_horizon": 1, "predict_likelihood_parameters": bool(likelihood)}
     forecasts = backtest(fitted, gappy, future_covariates=x, **options)

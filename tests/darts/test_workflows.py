@@ -210,7 +210,7 @@ def test_ensembles(cls):
     series, truth = waves()["b"][:240], waves(noise=0)["b"]
     naive = NaiveEnsembleModel([model(cls, max_steps=3), NaiveSeasonal(PERIOD)])
     members = [model(cls, max_steps=3), model(KOSSModel, max_steps=2)]
-    learned = RegressionEnsembleModel(members, regression_train_n_points=48)
+    learned = RegressionEnsembleModel(members, regression_train_n_points=96)
     for ensemble in (naive, learned):
         assert mae(ensemble.fit(series).predict(H), truth) < 0.1
 

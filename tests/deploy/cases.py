@@ -58,7 +58,8 @@ def _of_neuralforecast(cls, local_scaler, columns, **settings):
     scalers = {"local_scaler_type": local_scaler, "local_static_scaler_type": "standard"}
     forecaster = NeuralForecast([model], freq=1, **scalers)
     forecaster.fit(frame().query("ds < 300"), pd.DataFrame({"unique_id": range(3), "size": SIZE}))
-    forecaster.models[0].network.window_map.percent.values = (30, 90)
+    if forecaster.models[0].network.extrapolation is None:  # with it, a fit leaves the map out
+        forecaster.models[0].network.window_map.percent.values = (30, 90)
     found = forecaster.predict(futr_df=frame().query("ds >= 300")).iloc[:, columns]
     inputs = _inputs([1.0 + (DAY == "workday"), KNOWN], np.float32)
     return Case(forecaster, inputs, found.to_numpy().reshape(3, H, -1))

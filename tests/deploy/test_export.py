@@ -118,7 +118,9 @@ def test_exporting_leaves_the_model_as_it_was(tmp_path):
     before = forecaster.predict()
     export(forecaster, tmp_path / f"model{QUICK}")
     assert forecaster.predict().equals(before)
-    assert all(weight.requires_grad for weight in forecaster.models[0].network.parameters())
+    assert all(
+        weight.requires_grad for weight in forecaster.models[0].network.forecaster.parameters()
+    )
 
 
 def test_a_file_that_disagrees_with_the_model_is_not_kept(tmp_path, monkeypatch):

@@ -30,7 +30,7 @@ def diagnosed(y, held_out=200, cls=KOSS, **settings):
 @pytest.mark.parametrize("cls", [KOSS, TimePro])
 @pytest.mark.parametrize("kind", ["wave", "walk", "noise"])
 def test_a_sound_fit_shows_no_sign(cls, kind):
-    noise = np.random.default_rng(1).normal(size=(3, 900))
+    noise = np.random.default_rng(1).normal(size=(8, 900))
     y = {"wave": wave(24.0, 0.2), "walk": noise.cumsum(1), "noise": noise}[kind]
     assert diagnosed(y, cls=cls)[0] == {}
 
@@ -49,21 +49,23 @@ def unchecked(monkeypatch):
     """A fit's own check undoes most such training. This is for when chance misleads it."""
     monkeypatch.setattr(Fit, "_best_share", lambda _, trials: max(trials))
     monkeypatch.setattr("koss_plugins.training.fit._SETBACK", np.inf)
+    monkeypatch.setattr("koss_plugins.training.fit._check_convergence", lambda _: None)
 
 
 @pytest.mark.usefixtures("unchecked")
 def test_a_long_fit_on_a_short_series_rings_and_overfits():
-    y, settings = wave(48.0, 0.3, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.02}
-    signs, error = diagnosed(y, max_steps=250, **settings)
+    y, settings = wave(24.0, 0.5, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.02}
+    settings |= {"cls": TimePro, "lags": 48}
+    signs, error = diagnosed(y, max_steps=200, **settings)
     assert all("Lower max_steps" in signs[sign] for sign in ("ringing", "overfitting"))
-    signs, mended = diagnosed(y, max_steps=10, **settings)
+    signs, mended = diagnosed(y, max_steps=0, **settings)
     assert signs == {}
     assert mended < 0.92 * error
 
 
 @pytest.mark.usefixtures("unchecked")
 def test_a_high_rate_makes_the_loss_spike():
-    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=0.5, max_steps=100)
+    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=1.0, max_steps=100)
     assert "Lower learning_rate" in signs["unstable loss"]
     signs, mended = diagnosed(wave(24.0, 0.2), learning_rate=0.005, max_steps=100)
     assert signs == {}

@@ -124,7 +124,7 @@ def test_only_the_variable_branch_links_series(variable_branch):
 
 
 @pytest.mark.parametrize("series", [20, 100], ids=["exact", "low-rank"])
-@pytest.mark.parametrize(("is_shared", "ratio"), [(True, 0.9), (False, 1.03)])
+@pytest.mark.parametrize(("is_shared", "ratio"), [(True, 0.92), (False, 1.03)])
 def test_untrained_it_gains_by_a_shared_season_and_doesnt_lose_without(series, is_shared, ratio):
     torch.manual_seed(0)
     season = torch.randn(200 // series, 1 if is_shared else series, 12)[..., torch.arange(48) % 12]

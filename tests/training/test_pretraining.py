@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from koss_plugins.networks import KOSSConfig, TimeProConfig
 from koss_plugins.training import pretraining
 from koss_plugins.training.synthetic import Generator
 from koss_plugins.training.synthetic_panels import PanelGenerator
@@ -20,16 +21,24 @@ def test_made_up_series_are_finite_and_start_observed(kind):
         assert len(sample.values) % sample.series == 0
 
 
-def test_the_seed_decides_the_weights_and_every_one_trains(tmp_path, monkeypatch):
-    def weights(length, seed):
-        arguments = ["--length", length, "--seed", seed, "--output", tmp_path]
-        monkeypatch.setattr(sys, "argv", ["pretraining", *map(str, arguments)])
-        pretraining.main()
-        return [torch.load(tmp_path / f"{name}.pt") for name in ("KOSS", "TimePro")]
+@pytest.mark.parametrize(
+    ("config", "stage"),
+    [(KOSSConfig(), pretraining.KOSS_STAGES[0]), (TimeProConfig(), pretraining.TIMEPRO_STAGES[0])],
+    ids=["KOSS", "TimePro"],
+)
+def test_the_seed_decides_the_weights_and_every_one_trains(config, stage):
+    def weights(steps, seed):
+        stages = [stage._replace(steps=steps)]
+        return dict(pretraining.pretrain(config.forecaster, stages, seed).named_parameters())
 
-    monkeypatch.setattr(pretraining, "_WARMUP_STEPS", 1)  # or half precision would hide a step
+    start, first, again, other = weights(0, 0), weights(4, 0), weights(4, 0), weights(4, 1)
+    torch.testing.assert_close(first, again, atol=0, rtol=0)
+    assert not any(first[name].equal(x[name]) for name in first for x in (start, other))
+
+
+def test_the_command_starts_timepro_from_the_koss_that_it_made(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["pretraining", "--length", "0", "--output", str(tmp_path)])
     monkeypatch.setattr(torch, "set_flush_denormal", lambda _: None)  # it would outlast the test
-    runs = weights(0, 0), weights(3e-4, 0), weights(3e-4, 0), weights(3e-4, 1)
-    for start, first, again, other in zip(*runs, strict=True):
-        torch.testing.assert_close(first, again, atol=0, rtol=0)
-        assert not any(first[name].equal(x[name]) for name in first for x in (start, other))
+    pretraining.main()
+    koss, timepro = (torch.load(tmp_path / f"{name}.pt") for name in ("KOSS", "TimePro"))
+    assert timepro["decoder.hidden.weight"].equal(koss["decoder.hidden.weight"])

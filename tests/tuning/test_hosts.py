@@ -89,14 +89,13 @@ def test_an_auto_model_on_optuna(cls, tmp_path):
     assert NeuralForecast.load(str(tmp_path)).predict().equals(forecast)
 
 
-@pytest.mark.parametrize(("auto", "lookback"), [(AutoKOSS, 2048), (AutoTimePro, 18)])
-def test_the_default_lookback_fits_a_short_series(auto, lookback, monkeypatch, tmp_path):
+@pytest.mark.parametrize("auto", [AutoKOSS, AutoTimePro])
+def test_the_default_lookback_fits_a_short_series(auto, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    width = {"n_series": 3} if auto is AutoTimePro else {}
-    forecaster = NeuralForecast([auto(h=12, num_samples=1, backend="optuna", **width)], freq=1)
+    forecaster = NeuralForecast([auto(h=12, num_samples=1, backend="optuna")], freq=1)
     monkeypatch.setitem(auto.model_class.__init__.__kwdefaults__, "max_steps", 5)
     forecaster.fit(panel(steps=60))
-    assert forecaster.models[0].model.input_size == lookback
+    assert forecaster.models[0].model.input_size == 2048
     assert mae(forecaster.predict().merge(panel(steps=72, noise=0)), auto.__name__) < 0.1
 
 

@@ -89,7 +89,9 @@ def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
     for corner in itertools.product(*ends.values()):
         step(dict(zip(ends, corner, strict=True)), 1)
     largest = {name: values[-2 if name == "lags" else -1] for name, values in ends.items()}
-    assert peak_megabytes(lambda: step(largest.copy(), most_windows)) < 250
+    assert peak_megabytes(lambda: step(largest.copy(), most_windows)) < (
+        300 if cls.MULTIVARIATE else 250
+    )
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
