@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from koss_plugins._saved.windowed import WindowNetwork
 from koss_plugins._shapes import Float
-from koss_plugins.networks import Network, Window
-
-_STEPS_AT_ONCE = 2**15
+from koss_plugins.networks import Forecast, Network, Window
+from koss_plugins.networks.estimates import Estimates, estimates
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Layout:
     """A categorical input is its value's place in this list, from 1. An unknown value is 0."""
     shift: int = 0
     """Steps between the history and the horizon."""
+    state_size: int = 0
+    """Numbers in the state of each series, in the step form."""
 
 
 class Inputs(NamedTuple):
@@ -58,11 +60,11 @@ class Standalone(nn.Module):
             )
 
     def window(self, inputs: Inputs) -> Window:
-        """What the network is given."""
+        """What the network is given. The inputs may hold any number of steps."""
         raise NotImplementedError
 
     def unscale(self, values: Float[Tensor, "batch series time"]) -> Tensor:
-        """From the scale of the last `window` back to that of the data."""
+        """From the scale of a `window` back to that of the data."""
         return values
 
     def check_is_current(self) -> None:
@@ -72,15 +74,16 @@ class Standalone(nn.Module):
                 "stream or describe it, fit it again"
             )
 
-    def estimates(self, inputs: Inputs, count: int) -> Float[Tensor, "3 batch series count"]:
-        """KOSS's estimate, gain and innovation at the last `count` steps."""
-        value, gain, prior = self.network.estimates(self.window(inputs), count)
-        return torch.stack(
-            [self.unscale(value), gain, inputs.y[..., -count:] - self.unscale(prior)]
-        )
+    def outputs(self, forecast: Forecast) -> Float[Tensor, "batch series horizon outputs"]:
+        """What the host makes of the network's forecast."""
+        raise NotImplementedError
+
+    def in_units(self, found: Estimates, y: Tensor) -> Float[Tensor, "3 batch series time"]:
+        """The estimate, the gain and the innovation of each value of `y`."""
+        return torch.stack([self.unscale(found.value), found.gain, y - self.unscale(found.prior)])
 
     def forward(self, inputs: Inputs) -> Float[Tensor, "batch series horizon outputs"]:
-        raise NotImplementedError
+        return self.outputs(self.network(self.window(inputs)))
 
 
 class History(NamedTuple):
@@ -108,20 +111,17 @@ class History(NamedTuple):
         timed = cut(y, before), cut(past, before), cut(future, torch.cat([before, after]))
         return Inputs(*timed, static), cut(y, after)
 
+    def whole(self) -> Window:
+        """All the steps, as one window. Nothing is known of those after them."""
+        y, past, future, static = (x if x is None else x[None] for x in self.inputs)
+        if future is not None:
+            future = pad(future, (0, self.model.layout.horizon), value=torch.nan)
+        return self.model.window(Inputs(y, past, future, static))  # type: ignore[arg-type]
+
     def estimates(self) -> Float[Tensor, "3 series time"]:
-        """KOSS's estimate, gain and innovation at each step, each from its `first_step_read`."""
-        size, steps = self.model.layout.input_size, self.inputs.y.shape[-1]
-        hop = max(1, size // 2)
-        ends = torch.arange(hop, steps + hop, hop)
-        parts = ends.split(max(1, _STEPS_AT_ONCE // (size * len(self.names))))
-        found = [self.model.estimates(self.windows(part)[0], hop) for part in parts]
-        return torch.cat(found, 1).transpose(1, 2).flatten(2)[..., :steps]
-
-
-def first_step_read(step: int, input_size: int) -> int:
-    """Where the history behind a step's estimate starts. It moves half a lookback at a time."""
-    hop = max(1, input_size // 2)
-    return max(0, (step // hop + 1) * hop - input_size)
+        """The estimate, gain and innovation at each step, from all the steps up to it."""
+        found = estimates(self.model.network, self.whole())
+        return self.model.in_units(found, self.inputs.y[None])[:, 0]
 
 
 class Fitted:

@@ -58,8 +58,8 @@ def _koss(spectral: bool) -> nn.Module:
     """The exact closed loop, with time scales as slow as those that the others start from."""
     derivative = WindowDerivative(LENGTH + TOKENS, "spectral", 1.5)
     matrix = functools.cache(derivative.as_matrix if spectral else finite_differences)
-    derivative.forward = lambda x: torch.bmm(matrix(x.shape[1]).expand(len(x), -1, -1), x)
-    block = KOSSBlock(SIZE, STATES, 8, 1, derivative, "auto", initial_steps=(0.002, 0.05))
+    derivative.forward = lambda x, _: torch.bmm(matrix(x.shape[1]).expand(len(x), -1, -1), x)
+    block = KOSSBlock(SIZE, STATES, 8, 1, derivative, initial_steps=(0.002, 0.05))
     block.w2.data.normal_(std=0.5)  # there is no warm-up, so the gain needn't start level
     return block
 

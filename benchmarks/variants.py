@@ -6,6 +6,8 @@ from typing import Any
 from mambapy.mamba import MambaBlock, MambaConfig
 from torch import Tensor, nn
 
+from koss_plugins.layers.time_axis import Trail
+
 
 class Mamba(nn.Module):
     """mambapy's block with a residual. Without expansion it has as many weights as a KOSS block."""
@@ -37,14 +39,14 @@ def _finite_differences(forecaster: Any) -> None:
 
 def _no_slopes(forecaster: Any) -> None:
     forecaster.filters.register_forward_hook(
-        lambda *call: call[2]._replace(slopes=0 * call[2].slopes)
+        lambda *call: call[2]._replace(slopes=Trail(0 * call[2].slopes.now))
     )
 
 
 def _no_anomalies(forecaster: Any) -> None:
     def clear(_: Any, __: Any, filtered: Any) -> None:
         for season in filtered.bank.seasons:
-            season.anomaly = 0 * season.anomaly
+            season.anomaly = Trail(0 * season.anomaly.now)
 
     forecaster.filters.register_forward_hook(clear)
 

@@ -29,3 +29,18 @@ def torch_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """How many values each scan of a network reads."""
+    from koss_plugins.networks.filtering import FilterNetwork
+
+    sizes, scan = [], FilterNetwork.scan
+
+    def counted(network, rows):
+        sizes.append(rows.mask.numel())
+        return scan(network, rows)
+
+    monkeypatch.setattr(FilterNetwork, "scan", counted)
+    return sizes

@@ -18,9 +18,10 @@ from darts.utils.serialization import add_safe_globals
 from torch import nn
 
 from koss_plugins.adapters.darts.data_checks import check_dataset, check_histories
+from koss_plugins.adapters.darts.histories import Histories
 from koss_plugins.adapters.darts.module import DartsModule
 from koss_plugins.adapters.devices import device_settings
-from koss_plugins.adapters.limits import inference_windows
+from koss_plugins.adapters.limits import SAMPLE_POINTS, inference_windows
 from koss_plugins.networks import NetworkConfig, Recipe
 from koss_plugins.networks.base import LONGEST_WINDOW
 from koss_plugins.networks.filtering import LONGEST_HISTORY
@@ -117,9 +118,18 @@ class DartsAdapter(MixedCovariatesTorchModel):
         return True
 
     @property
+    def reads_all(self) -> bool:
+        return self.model_params.get("input_chunk_length") is None
+
+    @property
     def min_input_chunk_length(self) -> int:
-        is_given = self.model_params.get("input_chunk_length") is not None
-        return self.input_chunk_length if is_given else 1
+        return 1 if self.reads_all else self.input_chunk_length
+
+    def generate_predict_encodings(self, *args: Any, **kwargs: Any) -> Any:
+        """Darts would encode the times of one input chunk only."""
+        if self.reads_all:
+            return self.generate_fit_predict_encodings(*args, **kwargs)
+        return super().generate_predict_encodings(*args, **kwargs)
 
     def _create_model(self, train_sample: Any) -> DartsModule:
         own_optimizer = "optimizer_cls" not in self.pl_module_params
@@ -143,12 +153,12 @@ class DartsAdapter(MixedCovariatesTorchModel):
 
     def _build_inference_dataset(self, n: int, series: Sequence[TimeSeries], **sources: Any) -> Any:
         """A history shorter than the window is a gap at its start."""
-        lengths = {"input_chunk_length": (1, self.input_chunk_length)}
-        dataset = SequentialTorchInferenceDataset(
-            series, n=n, **sources, **self._chunks() | lengths
-        )
+        lengths = {"input_chunk_length": (1, 1 if self.reads_all else self.input_chunk_length)}
+        kind = Histories if self.reads_all else SequentialTorchInferenceDataset
+        dataset = kind(series, n=n, **sources, **self._chunks() | lengths)
         check_dataset(dataset, self.model.names, self.network_config)
-        check_histories(dataset.series, self.input_chunk_length, dataset.bounds, dataset.stride)
+        lookback = None if self.reads_all else self.input_chunk_length
+        check_histories(dataset.series, lookback, dataset.bounds, dataset.stride)
         return dataset
 
     def _chunks(self) -> dict[str, Any]:
@@ -161,6 +171,9 @@ class DartsAdapter(MixedCovariatesTorchModel):
     def _setup_for_predict(self, n: int, dataset: Any, **options: Any) -> dict[str, Any]:
         if self.model is not None and not (options.get("batch_size") or self.has_batch_size):
             options["batch_size"] = inference_windows(self.model.n_targets)
+            if isinstance(dataset, Histories):
+                points = self.model.n_targets * max(map(len, dataset.series))
+                options["batch_size"] = max(1, min(options["batch_size"], SAMPLE_POINTS // points))
         return super()._setup_for_predict(n, dataset, **options)
 
     def save(self, path: str | None = None, clean: bool = False) -> None:

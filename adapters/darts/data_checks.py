@@ -88,7 +88,7 @@ def check_dataset(dataset: Any, expected: Names, config: NetworkConfig) -> None:
 
 
 def check_histories(
-    series: Sequence[TimeSeries], input_size: int, bounds: np.ndarray | None, stride: int
+    series: Sequence[TimeSeries], input_size: int | None, bounds: np.ndarray | None, stride: int
 ) -> None:
     """Each window to forecast from holds an observation of every component."""
     for position, one in enumerate(series):
@@ -98,11 +98,13 @@ def check_histories(
         first, last = (len(one), len(one)) if bounds is None else bounds[position]
         ends = np.arange(first, last + 1, stride or 1)
         seen = np.pad((~missing).cumsum(0), ((1, 0), (0, 0)))
-        empty = seen[ends] == seen[np.maximum(ends - input_size, 0)]
+        empty = seen[ends] == seen[np.maximum(ends - (input_size or len(one)), 0)]
         if empty.any():
             window, component = np.argwhere(empty)[0]
+            span = f"in the {input_size} steps " if input_size else ""
+            advice = "raise input_chunk_length or" if input_size else "start later, or"
             raise ValueError(
                 f"component {one.components[component]!r} of series {position} has no observation "
-                f"in the {input_size} steps up to {one.time_index[ends[window] - 1]}, so there is "
-                "nothing to forecast from; raise input_chunk_length or leave the series out"
+                f"{span}up to {one.time_index[ends[window] - 1]}, so there is nothing to forecast "
+                f"from; {advice} leave the series out"
             )

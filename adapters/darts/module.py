@@ -134,8 +134,16 @@ class DartsModule(Checksummed, PLForecastingModule):
         prediction = to_prediction(forecast, self.likelihood)
         return prediction[:, :, self.output_chunk_shift :].transpose(1, 2)
 
+    def check_window(self, x: PLModuleInput) -> None:
+        """A guard for the routes that pass no series: custom datasets, and SHAP."""
+        if x.past_target.isnan().all(1).any():
+            raise ValueError("a window has a component with no observation to forecast from")
+
+    def forecast(self, x_in: PLModuleInput) -> Forecast:
+        return self.network(self.to_window(x_in))
+
     def forward(self, x_in: PLModuleInput) -> PLModuleOutput:
-        forecast = self.network(self.to_window(x_in))
+        forecast = self.forecast(x_in)
         if self._trainer is not None and self.trainer.predicting:
             self._limits = forecast.limits
         return PLModuleOutput(prediction=self.prediction(forecast).to(x_in.past_target.dtype))
@@ -199,9 +207,7 @@ class DartsModule(Checksummed, PLForecastingModule):
         return moved.replace(series_schema=batch.series_schema, pred_time=batch.pred_time)
 
     def _produce_predict_output(self, x: PLModuleInput) -> PLModuleOutput:
-        """A guard for the routes that pass no series: custom datasets, and SHAP."""
-        if x.past_target.isnan().all(1).any():
-            raise ValueError("a window has a component with no observation to forecast from")
+        self.check_window(x)
         output = super()._produce_predict_output(x)
         check_finite(output.prediction)
         limits, self._limits = self._limits, None

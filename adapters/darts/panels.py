@@ -21,11 +21,11 @@ from koss_plugins.training import Panel
 
 
 def _beside(
-    sources: Sequence[TimeSeries], targets: Sequence[TimeSeries], dtype: torch.dtype
+    sources: Sequence[TimeSeries], targets: Sequence[TimeSeries], dtype: torch.dtype, ahead: int = 0
 ) -> Float[Tensor, "batch components time"]:
-    """Each source at the times of its target, with the targets' ends together."""
+    """Each source at the times of its target and `ahead` more, with the targets' ends together."""
     length = max(map(len, targets))
-    found = np.full((len(targets), sources[0].n_components, length), np.nan)
+    found = np.full((len(targets), sources[0].n_components, length + ahead), np.nan)
     for row, source, target in zip(found, sources, targets, strict=True):
         values = source.random_component_values(copy=False).T
         lead = (
@@ -33,7 +33,7 @@ def _beside(
             if source is target
             else n_steps_between(target.start_time(), source.start_time(), target.freq)
         )
-        first, last = max(0, -lead), min(len(target), len(source) - lead)
+        first, last = max(0, -lead), min(len(target) + ahead, len(source) - lead)
         start = length - len(target)
         row[:, start + first : start + max(first, last)] = values[
             :, lead + first : lead + max(first, last)
@@ -48,22 +48,28 @@ def _panel(module: DartsModule, window: Window, weight: Tensor | None) -> Panel:
     return panel.apart() if is_separable else panel
 
 
-def series_panel(module: DartsModule, dataset: Any, chosen: Sequence[int]) -> Panel:
+def whole_series(
+    module: DartsModule, dataset: Any, chosen: Sequence[int], ahead: int = 0
+) -> tuple[Tensor, Any, Any, Any]:
+    """What `module.series_of` takes. The future covariates run on for `ahead` steps."""
     targets = [dataset.series[i] for i in chosen]
     dtype = torch.promote_types(module.dtype, torch.float32)
-    past, future, weight = (
-        None if source is None else _beside([source[i] for i in chosen], targets, dtype)
-        for source in (dataset.past_covariates, dataset.future_covariates, dataset.sample_weight)
+    past, future = (
+        source and _beside([source[i] for i in chosen], targets, dtype, steps)[:, None]
+        for source, steps in ((dataset.past_covariates, 0), (dataset.future_covariates, ahead))
     )
     static = None
     if dataset.uses_static_covariates_covariates:
-        static = torch.tensor(np.stack([one.static_covariates_values() for one in targets])).to(
-            dtype
-        )
-    past, future = (x if x is None else x[:, None] for x in (past, future))
-    return _panel(
-        module, module.series_of(_beside(targets, targets, dtype), past, future, static), weight
-    )
+        static = torch.tensor(np.stack([x.static_covariates_values() for x in targets])).to(dtype)
+    return _beside(targets, targets, dtype), past, future, static
+
+
+def series_panel(module: DartsModule, dataset: Any, chosen: Sequence[int]) -> Panel:
+    window, weight = module.series_of(*whole_series(module, dataset, chosen)), None
+    if dataset.sample_weight is not None:
+        weights, targets = ([x[i] for i in chosen] for x in (dataset.sample_weight, dataset.series))
+        weight = _beside(weights, targets, window.values.dtype)
+    return _panel(module, window, weight)
 
 
 def batch_panel(module: DartsModule, batch: Any) -> Panel:

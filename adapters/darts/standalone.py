@@ -12,7 +12,7 @@ from torch import Tensor
 from koss_plugins.adapters.darts.data_checks import check_dataset
 from koss_plugins.adapters.darts.module import DartsModule
 from koss_plugins.adapters.standalone import Fitted, History, Inputs, Layout, Standalone
-from koss_plugins.networks import Window
+from koss_plugins.networks import Forecast, Window
 
 
 class _Standalone(Standalone):
@@ -33,9 +33,9 @@ class _Standalone(Standalone):
     def window(self, inputs: Inputs) -> Window:
         return self._module[0].window_of(*inputs)
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def outputs(self, forecast: Forecast) -> Tensor:
         module = self._module[0]
-        prediction = module.prediction(self.network(self.window(inputs)))
+        prediction = module.prediction(forecast)
         if module.likelihood is not None:
             prediction = module.likelihood.predict_likelihood_parameters(prediction).view_as(
                 prediction

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from koss_plugins.adapters.darts.base import DartsAdapter
 from koss_plugins.adapters.darts.data_checks import check_dataset, covariate_names
+from koss_plugins.adapters.darts.histories import PredictingModule
 from koss_plugins.adapters.darts.likelihoods import has_units, to_prediction
-from koss_plugins.adapters.darts.module import DartsModule
 from koss_plugins.adapters.darts.panels import PanelFeed, batch_panel, has_whole_series
 from koss_plugins.adapters.darts.sampling import WindowFeed, calibration_batch
 from koss_plugins.networks import Forecast
@@ -21,7 +21,7 @@ from koss_plugins.training import Criterion, Fit, Panel, Sampler, Scored
 _STEPS_OF_AN_ENDLESS_FIT = 10_000  # it checks itself and sizes its spread as if it had so many
 
 
-class TrainingModule(DartsModule):
+class TrainingModule(PredictingModule):
     run: Fit | None = None
     is_checked = False
     """A learning-rate finder is meant to diverge, so its steps go unchecked."""

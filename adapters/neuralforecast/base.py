@@ -67,7 +67,7 @@ class NeuralForecastAdapter(Checksummed, BatchTranslator):
         features = self.hist_exog_size, self.futr_exog_size, self.stat_exog_size
         shapes = Shapes(self.input_size, self.h, *features, series=self.n_series)
         self._use(config.build(shapes._replace(**output_shapes(self.loss))))
-        named = "n_series", "inference_windows_batch_size", "accelerator", "devices"
+        named = "input_size", "n_series", "inference_windows_batch_size", "accelerator", "devices"
         self._given = {name: arguments.get(name) for name in named}
         self._best: tuple[float, dict[str, Tensor]] | None = None
 

@@ -1,8 +1,6 @@
 """Driving a `training.Fit` from the host's trainer."""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from koss_plugins.adapters.limits import SAMPLE_POINTS
-from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
+from koss_plugins.adapters.neuralforecast.histories import HistoryAdapter
 from koss_plugins.adapters.neuralforecast.outputs import criterion, needs_whole_horizon
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.training import Fit, Panel, Sampler
@@ -25,9 +23,8 @@ def training_values(dataset: Any, held_out: int) -> int:
     return max(0, int(rows) - len(dataset) * held_out)
 
 
-class TrainingAdapter(NeuralForecastAdapter):
+class TrainingAdapter(HistoryAdapter):
     val_check_steps: int
-    valid_batch_size: int
     _run: Fit | None = None
 
     def fit(
@@ -47,25 +44,6 @@ class TrainingAdapter(NeuralForecastAdapter):
                 return super().fit(dataset, val_size, test_size, *args, **kwargs)
         finally:
             self._run = None
-
-    def predict(
-        self, dataset: Any, test_size: Any = None, step_size: int = 1, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._take_width(dataset)
-        with self._bounded_batches(dataset, self.test_size, step_size):
-            return super().predict(dataset, test_size, step_size, *args, **kwargs)
-
-    @contextmanager
-    def _bounded_batches(self, dataset: Any, steps: int, stride: int) -> Iterator[None]:
-        """The host copies every window of a batch of series, and ours can be long."""
-        windows, asked = 1 + max(0, steps - self.h) // stride, self.valid_batch_size
-        points = windows * (self.input_size + self.h) * len(dataset.temporal_cols)
-        if not self.MULTIVARIATE:
-            self.valid_batch_size = max(1, min(asked, SAMPLE_POINTS // points))
-        try:
-            yield
-        finally:
-            self.valid_batch_size = asked
 
     def on_fit_start(self) -> None:
         """A fit of no steps leaves a trained network as it is."""
@@ -114,29 +92,11 @@ class TrainingAdapter(NeuralForecastAdapter):
     def _panel(self, batch: dict[str, Any]) -> Panel:
         """The training part of a batch of series."""
         columns, held_out = batch["temporal_cols"], self.val_size + self.test_size
-        temporal = batch["temporal"][..., : -held_out or None].mT
-        mask = temporal[..., [columns.get_loc("available_mask")]] > 0
-        temporal = torch.where(mask, temporal, 0)
-
-        def covariates(kind: str, x: Any, columns: Any) -> Tensor | None:
-            if not (names := getattr(self, f"{kind}_exog_list")):
-                return None
-            categories = (
-                getattr(self, f"{kind}_cat_exog_list"),
-                getattr(self, f"{kind}_cat_embeddings"),
-            )
-            x = self._embed_stream(x[..., columns.get_indexer(names)], names, *categories)
-            return x if kind == "stat" else torch.where(mask, x, torch.nan)
-
-        whole = {
-            "insample_y": temporal[..., [batch["y_idx"]]],
-            "insample_mask": mask,
-            "hist_exog": covariates("hist", temporal, columns),
-            "futr_exog": covariates("futr", temporal, columns),
-            "stat_exog": covariates("stat", batch.get("static"), batch.get("static_cols")),
-        }
+        temporal = batch["temporal"][..., : -held_out or None]
+        is_seen = temporal[:, [columns.get_loc("available_mask")]] > 0
         weight = None
         if "sample_weight" in columns:
-            weight = temporal[..., [columns.get_loc("sample_weight")]].mT
-        panel = Panel(self._to_window(whole, multivariate=False), weight)
+            weight = torch.where(is_seen, temporal[:, [columns.get_loc("sample_weight")]], 0)
+        # A masked row may be the host's padding, so its covariates say nothing.
+        panel = Panel(self.whole_series(batch, torch.where(is_seen, temporal, torch.nan)), weight)
         return panel.together() if self.MULTIVARIATE else panel

@@ -75,15 +75,31 @@ class BatchTranslator(BaseModel):
         if static is not None:
             static = static.reshape(-1, values.shape[1], static.shape[-1])
             static = static.expand(values.shape[0], -1, -1)
-        window = Window(values, batch["insample_mask"].mT > 0, past, future, static)
+        return self.with_controls(
+            Window(values, batch["insample_mask"].mT > 0, past, future, static)
+        )
+
+    def with_controls(self, window: Window) -> Window:
         numeric = (  # these come first
             [name for name in names if name not in self.cat_exog_list]
             for names in (self.hist_exog_list, self.futr_exog_list)
         )
         return window.with_controls(self.network_config.control_columns, *numeric)
 
+    def embedded(self, kind: str, x: Tensor) -> Tensor:
+        """The covariates of a kind, along the last axis, with vectors in place of categories."""
+        names, categories = (getattr(self, f"{kind}_{x}_list") for x in ("exog", "cat_exog"))
+        x = torch.where(x.isinf(), torch.nan, x)
+        if categories:
+            is_code = torch.tensor([name in categories for name in names], device=x.device)
+            x = torch.where(is_code & x.isnan(), 0, x)
+        return self._embed_stream(x, names, categories, getattr(self, f"{kind}_cat_embeddings"))
+
+    def forecast(self, windows_batch: dict[str, Any]) -> Forecast:
+        return self.network(self._to_window(windows_batch, self.MULTIVARIATE))
+
     def forward(self, windows_batch: dict[str, Any]) -> Tensor:
-        forecast = self.network(self._to_window(windows_batch, self.MULTIVARIATE))
+        forecast = self.forecast(windows_batch)
         if self._trainer is not None and self.trainer.predicting:
             check_finite(forecast.location)
         self._forecast = forecast

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from koss_plugins._shapes import Float
 from koss_plugins.layers.derivative import DerivativeKind
+from koss_plugins.layers.time_axis import Timeline
 from koss_plugins.ops import spectral_derivative, wavelet_derivative
 
 _LONGEST_MATRIX = 768  # on a CPU the FFT catches up at about 1,000 steps
@@ -31,7 +32,7 @@ class WindowDerivative(nn.Module):
         return spectral_derivative(x, self.cutoff, dim=-2)
 
     def forward(
-        self, x: Float[Tensor, "batch time channels"]
+        self, x: Float[Tensor, "batch time channels"], time: Timeline
     ) -> Float[Tensor, "batch time channels"]:
         if self.matrix is None:
             return self._differentiate(x)

@@ -11,6 +11,7 @@ from koss_plugins._saved.windowed import WindowNetwork
 from koss_plugins.layers.extrapolation import Extrapolation
 from koss_plugins.layers.koss_block import KOSSBlock
 from koss_plugins.layers.normalisation import Standardised, standardise
+from koss_plugins.layers.time_axis import Timeline
 from koss_plugins.networks import Forecast, KOSSConfig, Shapes, Window
 
 
@@ -30,7 +31,6 @@ class SavedKOSS(WindowNetwork):
                 config.gain_hidden_size,
                 config.segment_length,
                 WindowDerivative(count, config.derivative, config.omega_cutoff),
-                config.scans,
             )
             for _ in range(config.n_layers)
         )
@@ -83,7 +83,7 @@ class SavedKOSS(WindowNetwork):
         tokens = tokens.flatten(0, 1)
         patch_dt = None if dt is None else self.tokeniser.patches.cut(dt, fill=1.0).mean(-1)
         for block in self.blocks:
-            tokens = block(tokens, patch_dt)
+            tokens = block(tokens, patch_dt, Timeline(self.config.scans))
 
         features = tokens.flatten(1).unflatten(0, window.values.shape[:2])
 

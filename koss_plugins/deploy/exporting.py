@@ -6,65 +6,27 @@ import tempfile
 from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from koss_plugins._extras import require
-from koss_plugins.adapters.standalone import Inputs, Layout, Standalone, open_fitted
+from koss_plugins.adapters.standalone import Layout, open_fitted
+from koss_plugins.deploy.forms import Run, StepForm, WindowForm
+from koss_plugins.networks.validation import check_choice
 
 LAYOUT_KEY = "layout.json"
-_PROBES, _TOLERANCE = 5, 2e-3
-Run: TypeAlias = Callable[..., Tensor]
-"""A written file, loaded again."""
+_TOLERANCE = 2e-3
+_FORMS = {"window": WindowForm, "step": StepForm}
 
 
-class _Exported(nn.Module):
-    """Takes only the inputs that the model has. An empty window, refused by a host, gives NaN."""
-
-    def __init__(self, model: Standalone) -> None:
-        super().__init__()
-        self.model = model
-        self.names = [name for name in Inputs._fields if name == "y" or getattr(model.layout, name)]
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        inputs = Inputs(**dict(zip(self.names, tensors, strict=True)))
-        count = (~inputs.y.isnan()).float().sum(-1)
-        if self.model.network.config.multivariate:
-            count = count.amin(1, keepdim=True)
-        return torch.where(count.gt(0)[..., None, None], self.model(inputs), torch.nan)
-
-    def example(self) -> tuple[Tensor, ...]:
-        layout = self.model.layout
-        shapes = {
-            "y": (layout.input_size,),
-            "past": (len(layout.past), layout.input_size),
-            "future": (len(layout.future), layout.input_size + layout.horizon),
-            "static": (len(layout.static),),
-        }
-        ones = (torch.ones(2, layout.series, *shapes[name]) for name in self.names)
-        return tuple(x.to(self.model.dtype) for x in ones)
-
-    def probes(self) -> tuple[Tensor, ...]:
-        """Windows on which runtimes tend to differ: flat ones, short ones, and ones with gaps."""
-        y, *covariates = (x[:1].expand(_PROBES, *x.shape[1:]).clone() for x in self.example())
-        y[0], y[1] = 0, 3
-        y[2:] = 5 + torch.rand(y[2:].shape, generator=torch.Generator().manual_seed(0))
-        y[3, :, :-1] = y[4, :, 1::3] = torch.nan
-        return y, *covariates
-
-    def program(self) -> torch.export.ExportedProgram:
-        any_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in self.names)
-        return torch.export.export(self, self.example(), dynamic_shapes=(any_batch,))
-
-
-def _write_program(module: _Exported, path: Path, layout: str) -> Run:
+def _write_program(module: WindowForm, path: Path, layout: str) -> Run:
     torch.export.save(module.program(), path, extra_files={LAYOUT_KEY: layout})
     return torch.export.load(path).module()
 
 
-def _write_torchscript(module: _Exported, path: Path, layout: str) -> Run:
+def _write_torchscript(module: WindowForm, path: Path, layout: str) -> Run:
     if not hasattr(torch.jit, "trace"):
         raise ValueError(f"torch {torch.__version__} has no TorchScript; export to .pt2 or .onnx")
     traced = torch.jit.trace(module, module.example(), check_trace=False)
@@ -81,7 +43,7 @@ def _median_by_sorting(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tens
     return found if keepdim else (found[0].squeeze(dim), found[1].squeeze(dim))
 
 
-def _write_onnx(module: _Exported, path: Path, layout: str) -> Run:
+def _write_onnx(module: WindowForm, path: Path, layout: str) -> Run:
     require("onnxscript", "export")
     runtime = require("onnxruntime", "export")
     program, median = module.program(), torch.ops.aten.nanmedian.dim
@@ -90,7 +52,7 @@ def _write_onnx(module: _Exported, path: Path, layout: str) -> Run:
     exported: Any = torch.onnx.export(
         program,
         input_names=module.names,
-        output_names=["forecast"],
+        output_names=module.outputs,
         verbose=False,
         optimize=False,
     )
@@ -103,16 +65,16 @@ def _write_onnx(module: _Exported, path: Path, layout: str) -> Run:
     exported.save(path)
     session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
-    def run(*tensors: Tensor) -> Tensor:
+    def run(*tensors: Tensor) -> Any:
         inputs = {name: x.numpy() for name, x in zip(module.names, tensors, strict=True)}
-        return torch.from_numpy(session.run(None, inputs)[0])
+        found = [torch.from_numpy(x) for x in session.run(None, inputs)]
+        return found if len(found) > 1 else found[0]
 
     return run
 
 
-def _check(run: Run, module: _Exported) -> None:
-    probes = module.probes()
-    found, expected = run(*probes), module(*probes)
+def _check(run: Run, module: WindowForm) -> None:
+    found, expected = (torch.cat([*module.probe(each)]) for each in (run, module))
     size = expected.nan_to_num().abs().amax((1, 2, 3), keepdim=True) + 1
     agrees = ((found - expected).abs() <= _TOLERANCE * size) | (found.isnan() & expected.isnan())
     if not agrees.all():
@@ -123,7 +85,7 @@ def _check(run: Run, module: _Exported) -> None:
         )
 
 
-_WRITERS: dict[str, Callable[[_Exported, Path, str], Run]] = {
+_WRITERS: dict[str, Callable[[WindowForm, Path, str], Run]] = {
     ".onnx": _write_onnx,
     ".pt2": _write_program,
     ".pt": _write_torchscript,
@@ -134,6 +96,7 @@ def export(
     model: Any,
     path: str | PathLike[str],
     *,
+    form: Literal["window", "step"] = "window",
     name: str | None = None,
     series: list[Any] | None = None,
 ) -> Layout:
@@ -145,6 +108,8 @@ def export(
         model: A fitted `KOSSModel` or `TimeProModel`, or a fitted `NeuralForecast`.
         path: Its suffix picks the format: `.onnx`, `.pt2` for `torch.export`, or `.pt` for
             TorchScript.
+        form: "window" forecasts from a whole history. "step" takes one value and a state, and
+            gives the forecast and the next state.
         name: Which of a `NeuralForecast`'s models, if it has more than one of ours.
         series: With `local_scaler_type`, the series whose scalers to include. None is all.
 
@@ -154,11 +119,12 @@ def export(
     path = Path(path)
     if path.suffix not in _WRITERS:
         raise ValueError(f"path must end in one of {list(_WRITERS)}, got {path.name!r}")
+    check_choice("form", form, list(_FORMS))
     standalone = open_fitted(model, name).standalone(series)
     standalone.check_outputs()
-    module, layout = _Exported(standalone).eval(), json.dumps(dataclasses.asdict(standalone.layout))
     with torch.no_grad(), tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
+        module, draft = _FORMS[form](standalone).eval(), Path(folder, path.name)
+        layout = json.dumps(dataclasses.asdict(module.layout))
         _check(_WRITERS[path.suffix](module, draft, layout), module)
         draft.replace(path)
-    return standalone.layout
+    return module.layout

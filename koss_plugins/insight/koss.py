@@ -10,6 +10,7 @@ import torch
 from koss_plugins.adapters.standalone import History
 from koss_plugins.insight.watching import spaced
 from koss_plugins.layers.normalisation import standardise
+from koss_plugins.layers.time_axis import WHOLE
 
 _SPECTRUM_WINDOWS = 2048
 _IMPULSE_LENGTH = 2048
@@ -40,7 +41,7 @@ def _spectrum_table(histories: list[History]) -> pd.DataFrame:
 
     cycles = np.arange(1, len(power)) / size
     frequency, impulse = 2 * math.pi * cycles, torch.eye(_IMPULSE_LENGTH, 1)[None]
-    kernel = model.network.forecaster.filters.derivative(impulse).flatten().numpy()
+    kernel = model.network.forecaster.filters.derivative(impulse, WHOLE).flatten().numpy()
     response = np.abs(np.exp(-1j * np.outer(frequency, np.arange(_IMPULSE_LENGTH))) @ kernel)
     share = (power[1:] / power[1:].sum().clamp(min=1e-30)).numpy()
     columns = {"period": 1 / cycles, "frequency": frequency, "power": share}

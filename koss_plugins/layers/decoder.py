@@ -103,11 +103,11 @@ class Decoder(nn.Module):
         by_cycle, since_phase = slopes, elapsed
         if bank.seasons:
             period = bank.seasons[0].period
-            by_cycle = ahead.latest(bank.seasons[0].residual[..., 0, :]) / period
+            by_cycle = ahead.latest(bank.seasons[0].residual)[..., 0, :] / period
             since_phase = (period * (ahead.cycles(period) - 1))[..., None].to(elapsed)
         slopes = torch.cat([slopes, by_cycle], -1) / unit
 
-        height = (guess + (latest - ahead.latest(bank.zero)) / unit).detach().clamp(0.0, 1e3)
+        height = (guess + (latest - ahead.constant(bank.zero)) / unit).detach().clamp(0.0, 1e3)
         log_elapsed = (elapsed + 1e-3).log()
         features = [
             log_elapsed / 2 - 1,
@@ -118,10 +118,12 @@ class Decoder(nn.Module):
             squash(slopes.detach() * elapsed) / 2,
             apart[0],
         ]
+        time = filtered.seen.time
+        age = time.since_start(ahead.origins).clamp(0, time.longest - 1)[..., None].to(elapsed)
         per_period = zip(bank.seasons, apart[1:], evidence.at_phase, known, strict=True)
         for season, differences, at_phase, is_known in per_period:
             turns = ahead.steps[..., None].to(elapsed) / season.period
-            cycles_seen = (ahead.origins[..., None].to(elapsed) / season.period).log1p()
+            cycles_seen = (age / season.period).log1p()
             cycle = [(2 * math.pi * turns).cos(), turns.log1p(), turns.ceil().log(), is_known]
             features += [differences, at_phase, *cycle, cycles_seen.expand_as(turns) / 2 - 1]
 

@@ -3,12 +3,10 @@
 import math
 from typing import Literal, TypeAlias
 
-import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Float
-from koss_plugins.layers.time_axis import lagged
-from koss_plugins.ops import Backend, linear_scan
+from koss_plugins.layers.time_axis import Timeline
 
 DerivativeKind: TypeAlias = Literal["spectral", "wavelet"]
 
@@ -23,19 +21,19 @@ class Derivative(nn.Module):
     variance, and so the same response to second order in `w`.
     """
 
-    def __init__(self, kind: DerivativeKind, cutoff: float, backend: Backend) -> None:
+    def __init__(self, kind: DerivativeKind, cutoff: float) -> None:
         super().__init__()
-        self.kind, self.backend = kind, backend
+        self.kind = kind
         variance = 1 / (_POLES * cutoff**2)  # of one smoother: pole / (1 - pole)^2
         self.pole = 1 - 2 / (1 + math.sqrt(1 + 4 * variance))
 
     def forward(
-        self, x: Float[Tensor, "batch time channels"]
+        self, x: Float[Tensor, "batch time channels"], time: Timeline
     ) -> Float[Tensor, "batch time channels"]:
-        change = x - lagged(x, 1)
+        change = x - time.keep(x).lagged()
         if self.kind == "wavelet":
-            return (change + lagged(change, 1)) / 2
-        change, pole = change * (1 - self.pole) ** _POLES, torch.full_like(x, self.pole)
+            return (change + time.keep(change).lagged()) / 2
+        change, pole = change * (1 - self.pole) ** _POLES, x.new_full((1,), self.pole)
         for _ in range(_POLES):
-            change = linear_scan(pole, change, backend=self.backend)
+            change = time.scan(pole, change).now
         return change

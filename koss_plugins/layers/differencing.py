@@ -2,37 +2,35 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.decoder import Decoded
-from koss_plugins.layers.filters import Ahead
-from koss_plugins.layers.time_axis import held
-from koss_plugins.ops import Backend
+from koss_plugins.layers.time_axis import Timeline, Trail
 
 
 def differenced(
-    x: Float[Tensor, "rows time 1"], mask: Bool[Tensor, "rows time 1"]
+    x: Float[Tensor, "rows time 1"], mask: Bool[Tensor, "rows time 1"], time: Timeline
 ) -> tuple[Float[Tensor, "rows time 1"], Bool[Tensor, "rows time 1"]]:
-    """The change that led to each step, and where both its ends were observed. The first is 0."""
-    is_known = mask & pad(mask[:, :-1], (0, 0, 1, 0), value=True)
-    return torch.where(is_known, pad(x.diff(dim=1), (0, 0, 1, 0)), 0), is_known
+    """The change that led to each step, and where both its ends were observed. `x` starts at 0."""
+    is_known = mask & ~time.keep(~mask).lagged()
+    return torch.where(is_known, x - time.keep(x).lagged(), 0), is_known
 
 
-def integrated(
-    changes: Decoded,
-    x: Float[Tensor, "rows time 1"],
-    mask: Bool[Tensor, "rows time 1"],
-    ahead: Ahead,
-    backend: Backend,
-) -> Decoded:
-    """Adds up changes whose steps run 1, 2, 3 and so on, from the last observed value.
+def last_seen(
+    x: Float[Tensor, "rows time 1"], mask: Bool[Tensor, "rows time 1"], time: Timeline
+) -> Trail:
+    """The last observed value at each step, and the steps since."""
+    is_missing = (~mask).to(x)
+    return time.scan(is_missing, torch.cat([x * mask, is_missing], -1))
 
-    Over a gap at the end of the history, that value moves on by the mean change.
+
+def integrated(changes: Decoded, last: Float[Tensor, "rows origins 1 2"]) -> Decoded:
+    """Adds up changes whose steps run 1, 2, 3 and so on, from what `last_seen` gives.
+
+    Over a gap at the end of the history, the last value moves on by the mean change.
     """
-    time = torch.arange(x.shape[1], device=x.device, dtype=x.dtype)[:, None].expand_as(x)
-    last, when = ahead.latest(held(torch.cat([x, time], -1), mask, backend)).chunk(2, -1)
-    start = last + changes.median.mean(2, keepdim=True) * (ahead.origins[..., None] - when)
+    value, gap = last.chunk(2, -1)
+    start = value + changes.median.mean(2, keepdim=True) * gap
 
     def as_independent(spread: Tensor) -> Tensor:
         return spread.sign() * (spread.square().cumsum(2) + 1e-30).sqrt()

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from koss_plugins._shapes import Float
-from koss_plugins.layers.filters import Ahead, NextStep, Observations, track, track_phases
+from koss_plugins.layers.filters import Ahead, NextStep, Observations, track
 from koss_plugins.layers.gains import SLOPE_RATES, Filtered
 from koss_plugins.layers.innovations import LEAST_SIZE, squash
-from koss_plugins.layers.time_axis import lagged
+from koss_plugins.layers.time_axis import Trail
 
 _FAST, _SLOW, _FAR, _PER_CYCLE = 0.93, 0.992, 0.98, 0.85  # decays
 _FAR_STEPS = (4, 16)
@@ -30,57 +30,74 @@ class Evidence(NamedTuple):
     """For each period, how the errors at the phase to forecast differ from the others."""
 
 
-@torch.no_grad()
-def weigh_evidence(filtered: Filtered, mask: Tensor, ahead: Ahead) -> Evidence:
-    bank, (x, trust, _, backend) = filtered.bank, filtered.seen
-    count = mask.cumsum(1)
-    weight = trust * (count > 1)
-    forecasts, known = bank.forecasts(NextStep())
-    misses = [x - forecast for forecast in forecasts]
+class RecentErrors:
+    """The running errors of every filter, at every step."""
 
-    def recent(errors: Tensor, weight: Tensor, decay: float) -> Tensor:
-        return ahead.latest(
-            track(Observations(errors, weight, None, backend), x.new_full((1,), decay))
+    def __init__(self, filtered: Filtered, mask: Float[Tensor, "batch time 1"]) -> None:
+        bank, (x, trust, _, time) = filtered.bank, filtered.seen
+        self.bank, self.count, self.longest = bank, time.total(mask), float(time.longest)
+        weight = trust * (self.count.now > 1)
+        forecasts, known = bank.forecasts(NextStep())
+        misses = [x - forecast for forecast in forecasts]
+
+        def recent(errors: Tensor, weight: Tensor, decay: float, period: int = 1) -> Trail:
+            return track(Observations(errors, weight, None, time), x.new_full((1,), decay), period)
+
+        weights = [weight, *(weight * is_known.clamp(min=_STAND_IN_WEIGHT) for is_known in known)]
+        sizes = [miss.abs() for miss in misses]
+        self.fast, self.slow = (
+            [recent(*pair, decay) for pair in zip(sizes, weights, strict=True)]
+            for decay in (_FAST, _SLOW)
         )
+        levels = bank.levels.now
+        earlier = [
+            time.keep(
+                torch.cat([levels[..., ::2], levels[..., :1] + steps * filtered.slopes.now], -1),
+                steps,
+            ).lagged(steps)
+            for steps in _FAR_STEPS
+        ]
+        self.far = recent((x - torch.cat(earlier, -1)).abs(), weight, _FAR)
 
-    weights = [weight, *(weight * is_known.clamp(min=_STAND_IN_WEIGHT) for is_known in known)]
-    sizes = [miss.abs() for miss in misses]
-    fast, slow = (
-        torch.cat([recent(*pair, decay) for pair in zip(sizes, weights, strict=True)], -1)
-        for decay in (_FAST, _SLOW)
-    )
-    count, level = ahead.latest(count), ahead.latest(bank.levels[..., :1] - bank.zero).abs()
-    floor = 0.005 * slow[..., 1:2] + _FIRST_GUESS * level * (count < 2) + LEAST_SIZE
-    fast, slow = (fast + floor).log(), (slow + floor).log()
-    errors = (fast + slow) / 2
-    best = errors.amin(-1, keepdim=True)
-    unit = best.exp()
+        self.by_phase = []
+        for season, size, miss, is_known in zip(
+            bank.seasons, sizes[1:], misses[1:], known, strict=True
+        ):
+            # Of the middle season: alone, and with the middle residual.
+            values = torch.cat([size[..., 1:2], size[..., 8:9], miss[..., 8:9]], -1)
+            errors = recent(values, weight * is_known, _PER_CYCLE, season.period)
+            self.by_phase.append((errors, time.keep(is_known, season.period)))
 
-    far = []
-    for steps in _FAR_STEPS:
-        trends = bank.levels[..., :1] + steps * filtered.slopes
-        earlier = lagged(torch.cat([bank.levels[..., ::2], trends], -1), steps)
-        error = recent((x - earlier).abs(), weight * (mask.cumsum(1) > 1), _FAR)
-        far.append(((error + floor).log() - best) / 2)
+        shares = torch.cat([1 - mask, (x == bank.zero) * mask], -1)
+        self.shares = recent(shares, torch.ones_like(mask), _FAST)
+        self.misses = [time.keep(miss) for miss in misses]
+        self.mask, self.trust = time.keep(mask), time.keep(trust)
 
-    at_phase, usual = [], pad(x.new_full((2,), 0.7), (0, 1))
-    for season, size, miss, is_known in zip(
-        bank.seasons, sizes[1:], misses[1:], known, strict=True
-    ):
-        # Of the middle season: alone, and with the middle residual.
-        values = torch.cat([size[..., 1:2], size[..., 8:9], miss[..., 8:9]], -1)
-        seen = Observations(values, weight * is_known, None, backend)
-        by_phase = track_phases(seen, x.new_full((1,), _PER_CYCLE), season.period)
-        by_phase = ahead.in_phase(by_phase, season.period)
-        is_scored = ahead.in_phase(is_known, season.period)
-        at_phase.append((squash(by_phase / unit) - usual) * is_scored)
+    @torch.no_grad()
+    def at(self, ahead: Ahead) -> Evidence:
+        fast, slow, last = (
+            torch.cat([ahead.latest(x) for x in group], -1)
+            for group in (self.fast, self.slow, self.misses)
+        )
+        bank, count = self.bank, ahead.latest(self.count)
+        level = (ahead.latest(bank.levels)[..., :1] - ahead.constant(bank.zero)).abs()
+        floor = 0.005 * slow[..., 1:2] + _FIRST_GUESS * level * (count < 2) + LEAST_SIZE
+        fast, slow = (fast + floor).log(), (slow + floor).log()
+        errors = (fast + slow) / 2
+        best = errors.amin(-1, keepdim=True)
+        unit = best.exp()
 
-    last = torch.cat([ahead.latest(miss) for miss in misses], -1) * ahead.latest(mask)
-    shares = torch.cat([1 - mask, (x == bank.zero) * mask], -1)
-    general = [
-        count.clamp(min=1).log() / 3 - 1.5,
-        2 * recent(shares, torch.ones_like(mask), _FAST),
-        ahead.latest(trust),
-    ]
-    per_filter = torch.stack([fast - best, slow - best, squash(last / unit) / 2], -1).flatten(-2)
-    return Evidence(unit, errors - best, torch.cat([*far, *general, per_filter], -1), at_phase)
+        at_phase, usual = [], pad(unit.new_full((2,), 0.7), (0, 1))
+        for season, trails in zip(bank.seasons, self.by_phase, strict=True):
+            by_phase, is_scored = (ahead.in_phase(x, season.period) for x in trails)
+            at_phase.append((squash(by_phase / unit) - usual) * is_scored)
+
+        general = [
+            ((ahead.latest(self.far) + floor).log() - best) / 2,
+            count.clamp(1.0, self.longest).log() / 3 - 1.5,
+            2 * ahead.latest(self.shares),
+            ahead.latest(self.trust),
+        ]
+        last = squash(last * ahead.latest(self.mask) / unit) / 2
+        per_filter = torch.stack([fast - best, slow - best, last], -1).flatten(-2)
+        return Evidence(unit, errors - best, torch.cat([*general, per_filter], -1), at_phase)

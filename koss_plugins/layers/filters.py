@@ -13,11 +13,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from koss_plugins._shapes import Float, Int
-from koss_plugins.layers.time_axis import at, lagged
-from koss_plugins.ops import Backend, linear_scan
+from koss_plugins.layers.time_axis import WHOLE, Timeline, Trail, at
 
 _LEAST_WEIGHT = 1e-12  # keeps 0 / 0 and subnormal numbers out of a long gap
 _LARGEST_RATIO = 6.0
@@ -28,86 +26,88 @@ class Observations(NamedTuple):
     weight: Float[Tensor, "batch time 1"]
     """How far each value is believed: 0 where it is missing, and at most 1."""
     greatest_gain: Float[Tensor, "batch time 1"] | None = None
-    backend: Backend = "auto"
+    time: Timeline = WHOLE
 
 
-def track(seen: Observations, decay: Float[Tensor, "batch time filters"]) -> Tensor:
+def track(
+    seen: Observations, decay: Float[Tensor, "batch time filters"], period: int = 1, reach: int = 1
+) -> Trail:
     """A Kalman filter in information form, for each decay. Its state is a weighted mean.
 
         information[t] = decay[t] * information[t-1] + weight[t]
         gain[t]        = weight[t] / information[t]
 
     So the gain starts at 1, is 0 in a gap and high after one, and a value that was hardly
-    believed is soon overwritten. The values may have one more axis than the weight.
+    believed is soon overwritten. The values may have one more axis than the weight. With a
+    period, each phase has a filter of its own.
     """
-    weight = seen.weight.expand(*seen.weight.shape[:-1], decay.shape[-1])
-    gain = weight / linear_scan(decay, weight + _LEAST_WEIGHT, backend=seen.backend)
+    time, weight = seen.time, seen.weight.expand(*seen.weight.shape[:-1], decay.shape[-1])
+    gain = weight / time.scan(decay, weight + _LEAST_WEIGHT, period).now
     if seen.greatest_gain is not None:
-        is_first = (weight > 0).cumsum(1) == 1
+        is_first = time.total(weight > 0, period).now == 1
         gain = gain.minimum(torch.where(is_first, 1, seen.greatest_gain))
     if seen.values.ndim > gain.ndim:
         gain = gain[..., None, :]
-    return linear_scan(1 - gain, gain * seen.values, backend=seen.backend)
+    return time.scan(1 - gain, gain * seen.values, period, reach)
 
 
-def _folded(x: Tensor, period: int) -> Float[Tensor, "batch cycles period filters"]:
-    return pad(x, (0, 0, 0, -x.shape[1] % period)).unflatten(1, (-1, period))
-
-
-def _unfolded(x: Tensor, like: Tensor) -> Float[Tensor, "batch time filters"]:
-    return x.flatten(1, 2)[:, : like.shape[1]]
-
-
-def track_phases(seen: Observations, decay: Tensor, period: int) -> Tensor:
-    """`track` along each phase of a period."""
-    values, weight, greatest = (None if x is None else _folded(x, period) for x in seen[:3])
-    decay = _folded(decay, period) if decay.ndim == 3 else decay
-    folded = Observations(values, weight, greatest, seen.backend)  # type: ignore[arg-type]
-    return _unfolded(track(folded, decay), seen.values)
-
-
-def is_phase_known(weight: Float[Tensor, "batch time 1"], period: int) -> Tensor:
+def is_phase_known(seen: Observations, period: int, reach: int = 1) -> Trail:
     """1 from the first observation of each phase on."""
-    return (_unfolded(_folded(weight, period).cumsum(1), weight) > 0).to(weight)
+    weights = seen.time.total(seen.weight, period, reach)
+    return Trail._make(None if x is None else x.sign().detach() for x in weights)
 
 
 class Viewpoint(Protocol):
     """Where forecasts are made from, and for which steps."""
 
-    def latest(self, x: Tensor) -> Tensor:
+    def latest(self, x: Trail) -> Tensor:
         """A state at the origin."""
 
-    def in_phase(self, x: Tensor, period: int, offset: int = 0) -> Tensor:
+    def in_phase(self, x: Trail, period: int, offset: int = 0) -> Tensor:
         """The newest seasonal state whose phase is `offset` past that of the step to forecast."""
+
+    def constant(self, x: Float[Tensor, "batch 1 channels"]) -> Tensor:
+        """What is the same at every step."""
 
 
 class NextStep:
     """Every step, as it was forecast from the one before."""
 
-    def latest(self, x: Tensor) -> Tensor:
-        return lagged(x, 1)
+    def latest(self, x: Trail) -> Tensor:
+        return x.lagged()
 
-    def in_phase(self, x: Tensor, period: int, offset: int = 0) -> Tensor:
-        return lagged(x, period - offset)
+    def in_phase(self, x: Trail, period: int, offset: int = 0) -> Tensor:
+        return x.lagged(period - offset)
+
+    def constant(self, x: Tensor) -> Tensor:
+        return x
 
 
 class Ahead(NamedTuple):
     """Some steps after each of some origins. Results are (batch, origins, steps, ...)."""
 
     origins: Int[Tensor, "batch origins 1"]
-    """The last step that is seen."""
+    """The last step that is seen. After a stretch of no steps it is -1."""
     steps: Int[Tensor, "batch origins steps"]
     """From 1."""
+    skipped: int = 0
+    """So many steps after an origin have no covariates, whatever later origins know of them."""
 
-    def latest(self, x: Tensor) -> Tensor:
-        return at(x, self.origins)
+    def latest(self, x: Trail) -> Tensor:
+        steps = x.now.shape[1]
+        if x.before is None or steps > 1:
+            return at(x.now, self.origins)
+        only = (x.now if steps else x.before[:, -1:])[:, :, None]
+        return only.expand(-1, self.origins.shape[1], *only.shape[2:])
 
     def cycles(self, period: int, offset: int = 0) -> Tensor:
-        return ((self.steps + offset + period - 1) // period).clamp(min=1)
+        return ((self.steps + (offset + period - 1)) // period).clamp(min=1)
 
-    def in_phase(self, x: Tensor, period: int, offset: int = 0) -> Tensor:
-        source = self.origins + self.steps + offset - period * self.cycles(period, offset)
-        return at(x, source) * (source >= 0)[..., None]
+    def in_phase(self, x: Trail, period: int, offset: int = 0) -> Tensor:
+        return x.at(self.origins + self.steps + offset - period * self.cycles(period, offset))
+
+    def constant(self, x: Tensor) -> Tensor:
+        return x[:, None]
 
 
 class Memory(NamedTuple):
@@ -142,17 +142,18 @@ class Season:
         x, first, self.exact_period = seen.values, periods[0], periods[-1]
         self.period = whole_cycles(periods)  # the anomaly keeps the exact one, and so the dates
         self.neighbour = first if self.period >= 3 * first else 1
-        self.is_known = is_phase_known(seen.weight, self.period)
-        self.states = track_phases(memory.season.of(seen, x), memory.season.decay, self.period)
+        along = self.period, self.period + (0 if memory.anomaly is None else self.neighbour)
+        self.is_known = is_phase_known(seen, *along)
+        self.states = track(memory.season.of(seen, x), memory.season.decay, *along)
         self.anomaly = None
         if memory.anomaly is not None:
             misses = memory.anomaly.of(seen, x - base)
-            self.anomaly = track_phases(misses, memory.anomaly.decay, self.exact_period)
+            self.anomaly = track(misses, memory.anomaly.decay, self.exact_period)
         profile, was_known = self.profiles(NextStep())
         surprises = memory.residual.of(seen, (x - profile)[..., None], was_known)
         self.residual = track(surprises, memory.residual.decay)
         """(batch, time, seasons, residuals)"""
-        self.next_step = profile, was_known, lagged(self.residual, 1)
+        self.next_step = profile, was_known, self.residual.lagged()
 
     def profiles(self, view: Viewpoint) -> tuple[Tensor, Tensor]:
         """Each season at the phase to forecast, and whether that phase has been observed."""
@@ -160,7 +161,7 @@ class Season:
         if self.anomaly is not None:
             total, count = profile[..., 1:2], is_known
             for offset in (-self.neighbour, self.neighbour):
-                total = total + view.in_phase(self.states[..., 1:2], self.period, offset)
+                total = total + view.in_phase(self.states, self.period, offset)[..., 1:2]
                 count = count + view.in_phase(self.is_known, self.period, offset)
             profile = torch.cat([profile, total / count.clamp(min=1)], -1)
         return profile, is_known
@@ -186,7 +187,7 @@ class Bank:
     def __init__(
         self,
         seen: Observations,
-        zero: Float[Tensor, "batch time 1"],
+        zero: Float[Tensor, "batch 1 1"],
         level: Memory,
         seasonal: Sequence[SeasonalMemory],
         periods: Sequence[int],
@@ -195,7 +196,7 @@ class Bank:
         self.seasons: list[Season] = []
         parts = None
         for count, memory in enumerate(seasonal[: len(periods)], start=1):
-            base = _base(lagged(self.levels, 1), parts)
+            base = _base(self.levels.lagged(), parts)
             self.seasons.append(Season(seen, memory, periods[:count], base))
             parts = self.seasons[-1].next_step
 
@@ -212,7 +213,7 @@ class Bank:
             profile, is_known, residual = parts
             found = [profile, (profile[..., None] + residual).flatten(-2)]
             if season.anomaly is not None:
-                zero, change = view.latest(self.zero), residual[..., :2, 1]
+                zero, change = view.constant(self.zero), residual[..., :2, 1]
                 ratio = _ratio(profile[..., :2] - zero, levels[..., 2:3] - zero - change)
                 found.append(profile[..., :2] + ratio * change)
                 found.append(base + view.in_phase(season.anomaly, season.exact_period))

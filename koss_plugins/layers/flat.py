@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.decoder import Decoded
-from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.quantiles import KNOTS, expectation
 from koss_plugins.layers.time_axis import lagged
 
@@ -46,13 +45,12 @@ class FlatOutcomes(nn.Module):
     def forward(
         self,
         decoded: Decoded,
-        centred: Float[Tensor, "rows time 1"],
+        is_flat: Bool[Tensor, "rows origins 1 1"],
         level: Float[Tensor, "rows 1 1"],
-        ahead: Ahead,
     ) -> Decoded:
-        """`centred` is the history less its first value, `level`."""
+        """`level` is the first value."""
         table = torch.where(level == 0, self.quantiles[0], self.quantiles[1] * level.abs())
-        table = table[:, None] * (ahead.latest((centred != 0).cumsum(1)) == 0)
+        table = table[:, None] * is_flat
         middle = table[..., len(KNOTS) // 2, None]
         return decoded._replace(
             median=decoded.median + middle,

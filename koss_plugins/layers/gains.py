@@ -11,7 +11,7 @@ from koss_plugins._shapes import Float
 from koss_plugins.layers.derivative import Derivative
 from koss_plugins.layers.filters import Bank, Memory, Observations, SeasonalMemory, track
 from koss_plugins.layers.innovations import MOST_PERIODS
-from koss_plugins.layers.time_axis import lagged
+from koss_plugins.layers.time_axis import Trail
 
 # How fast each filter forgets, until the block says otherwise: per step, or per cycle.
 LEVEL_RATES = (2.5, 0.7, 0.25, 0.08, 0.02, 0.003)
@@ -37,7 +37,7 @@ class Controls(NamedTuple):
 
 class Filtered(NamedTuple):
     bank: Bank
-    slopes: Float[Tensor, "batch time slopes"]
+    slopes: Trail
     seen: Observations
     """With the gain that each observation got as its weight."""
     trust_logit: Float[Tensor, "batch time 1"]
@@ -48,8 +48,9 @@ def _credibility(seen: Observations) -> Float[Tensor, "batch time 1"]:
 
     The block measures by typical innovations, and beside those any sale of a slow item is huge.
     """
-    x, count = seen.values.detach(), lagged(seen.weight.cumsum(1), 1)
-    size = (lagged(x.square().cumsum(1), 1) / count.clamp(min=1)).sqrt()
+    x = seen.values.detach()
+    count, squares = (seen.time.total(part).lagged() for part in (seen.weight, x.square()))
+    size = (squares / count.clamp(min=1)).sqrt()
     is_absurd = (x.abs() > _ABSURD * size) & (size > 0) & (count >= _ENOUGH_VALUES)
     return torch.where(is_absurd, (_ABSURD * size / x.abs()).clamp(min=1e-4) ** 3, 1)
 
@@ -76,7 +77,7 @@ class AdaptiveFilters(nn.Module):
         self,
         state: Float[Tensor, "batch time size"],
         seen: Observations,
-        zero: Float[Tensor, "batch time 1"],
+        zero: Float[Tensor, "batch 1 1"],
         periods: Sequence[int],
         controls: Controls,
     ) -> Filtered:
@@ -112,9 +113,9 @@ class AdaptiveFilters(nn.Module):
         bank = Bank(seen, zero, level, seasonal, periods)
 
         # The steps of a gap count too, as the level makes up for them after it.
-        change, weight = self.derivative(bank.levels[..., :1]), shares[..., : sizes[0]]
-        weight = weight * lagged(torch.ones_like(change), 1)
+        change = self.derivative(bank.levels.now[..., :1], seen.time)
+        weight = shares[..., : sizes[0]] * seen.time.keep(torch.ones_like(change)).lagged()
         if dt is not None:
             change, weight = change / dt.clamp(min=1e-3), weight * dt.clamp(max=1)
-        slopes = track(Observations(change, weight, backend=seen.backend), slope.decay)
+        slopes = track(Observations(change, weight, time=seen.time), slope.decay)
         return Filtered(bank, slopes, seen, trust_logit)

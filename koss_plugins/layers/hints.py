@@ -12,9 +12,9 @@ from torch.nn.functional import linear, pad
 
 from koss_plugins._shapes import Float
 from koss_plugins.layers.decoder import Decoded
-from koss_plugins.layers.filters import Ahead, Observations, is_phase_known, track, track_phases
+from koss_plugins.layers.filters import Ahead, Observations, is_phase_known, track
 from koss_plugins.layers.innovations import LEAST_SIZE, MOST_PERIODS, squash
-from koss_plugins.layers.time_axis import lagged
+from koss_plugins.layers.time_axis import Trail
 
 _FAST_DECAY, _SLOW_DECAY, _LOADING_DECAY, _ERROR_DECAY = 0.3, 0.9, 0.99, 0.97
 _SEASON_DECAY, _RESIDUAL_DECAYS = 0.75, (0.65, 0.95)
@@ -28,20 +28,22 @@ class Shared(NamedTuple):
     """How a series moves with the others, from a running regression of its deviation on theirs."""
 
     loading: Float[Tensor, "rows time 1"]
-    hints: Float[Tensor, "rows time hints"]
+    hints: Trail
     """The shared part of its latest move, the rest of that move, and the shared level."""
 
     @classmethod
     def of(cls, deviations: Observations) -> "Shared":
         x = deviations.values
-        fast, slow = (track(deviations, x.new_full((1,), d)) for d in (_FAST_DECAY, _SLOW_DECAY))
+        fast, slow = (
+            track(deviations, x.new_full((1,), d)).now for d in (_FAST_DECAY, _SLOW_DECAY)
+        )
         own, others = (x - slow).detach().unbind(-1)
         products = deviations._replace(values=torch.stack([own * others, others * others], -1))
-        moments = track(products, x.new_full((1,), _LOADING_DECAY))
+        moments = track(products, x.new_full((1,), _LOADING_DECAY)).now
         loading = (moments[..., :1] / (moments[..., 1:] + 0.02)).clamp(-2, 2)
         own, others = (fast - slow).chunk(2, -1)
         hints = loading * others, own - loading * others, loading * slow[..., 1:]
-        return cls(loading, torch.cat(hints, -1))
+        return cls(loading, deviations.time.keep(torch.cat(hints, -1)))
 
 
 class HintReader(nn.Module):
@@ -62,6 +64,35 @@ class HintReader(nn.Module):
         return (self.shares(hidden) / 4 * clipped).sum(-1, keepdim=True)
 
 
+class Borrowed(NamedTuple):
+    """The filters of one period of the others' season."""
+
+    period: int
+    loading: Trail
+    season: Trail
+    is_known: Trail
+    residual: Trail
+    error: Trail
+    scored: Trail
+
+    @classmethod
+    def of(
+        cls, seen: Observations, others: Float[Tensor, "rows time 1"], loading: Trail, period: int
+    ) -> "Borrowed":
+        """`others` is their deviation, and `loading` what 1 of that is in the series' units."""
+        x, time = seen.values, seen.time
+        season = track(seen._replace(values=others), x.new_full((1,), _SEASON_DECAY), period)
+        is_known = is_phase_known(seen, period)
+        weight = seen.weight * is_known.lagged(period)
+        misses = seen._replace(values=x - loading.lagged() * season.lagged(period), weight=weight)
+        residual = track(misses, x.new_tensor(_RESIDUAL_DECAYS))
+
+        weight = weight * time.total(weight).lagged().clamp(max=1)
+        sizes = (misses.values - residual.lagged()).detach().abs()
+        error = track(seen._replace(values=sizes, weight=weight), x.new_full((1,), _ERROR_DECAY))
+        return cls(period, loading, season, is_known, residual, error, time.total(weight))
+
+
 class BorrowedSeasons(nn.Module):
     """Forecasts from the others' season, which has far less noise in it than a series' own.
 
@@ -75,46 +106,22 @@ class BorrowedSeasons(nn.Module):
             self.logits.weight.zero_()
             self.logits.bias.zero_()
 
-    def forward(
-        self,
-        decoded: Decoded,
-        seen: Observations,
-        others: Float[Tensor, "rows time 1"],
-        loading: Float[Tensor, "rows time 1"],
-        periods: Sequence[int],
-        ahead: Ahead,
-    ) -> Decoded:
-        """`others` is their deviation, and `loading` what 1 of that is in the series' units."""
-        x, forecasts, errors, counts = seen.values, [], [], []
-        for period in periods:
-            season = track_phases(
-                seen._replace(values=others), x.new_full((1,), _SEASON_DECAY), period
-            )
-            is_known = is_phase_known(seen.weight, period)
-            weight = seen.weight * lagged(is_known, period)
-            misses = seen._replace(
-                values=x - lagged(loading, 1) * lagged(season, period), weight=weight
-            )
-            residual = track(misses, x.new_tensor(_RESIDUAL_DECAYS))
+    def forward(self, decoded: Decoded, borrowed: Sequence[Borrowed], ahead: Ahead) -> Decoded:
+        forecasts, errors, counts = [], [], []
+        for period, loading, season, is_known, residual, error, scored in borrowed:
             forecasts.append(
                 ahead.latest(loading) * ahead.in_phase(season, period) + ahead.latest(residual)
             )
-
-            weight = weight * lagged(weight.cumsum(1).clamp(max=1), 1)
-            sizes = (misses.values - lagged(residual, 1)).detach().abs()
-            error = track(
-                seen._replace(values=sizes, weight=weight), x.new_full((1,), _ERROR_DECAY)
-            )
             errors.append(ahead.latest(error))
-            count = ahead.latest(weight.cumsum(1)) * ahead.in_phase(is_known, period)
+            count = ahead.latest(scored) * ahead.in_phase(is_known, period)
             counts.append(count.expand_as(forecasts[-1]))
-        if not periods:  # a distributed fit wants a gradient for every weight
+        if not borrowed:  # a distributed fit wants a gradient for every weight
             return decoded._replace(
                 median=decoded.median + 0 * (self.logits.weight.sum() + self.logits.bias.sum())
             )
 
-        count, used = torch.cat(counts, -1), 2 * len(periods) * len(_RESIDUAL_DECAYS)
-        best = decoded.unit.detach() * ahead.steps[..., None].to(x) ** -0.25
+        count, used = torch.cat(counts, -1), 2 * len(borrowed) * len(_RESIDUAL_DECAYS)
+        best = decoded.unit.detach() * ahead.steps[..., None].to(count) ** -0.25
         log_error = ((torch.cat(errors, -1) + LEAST_SIZE) / best).log().clamp(-2, 3)
         outputs = linear(decoded.hidden, self.logits.weight[:used], self.logits.bias[:used])
         offset, sharpness = outputs.unflatten(-1, (-1, 2)).unbind(-1)

@@ -10,7 +10,7 @@ from torch.nn.functional import softplus
 from koss_plugins._shapes import Float, Int
 from koss_plugins.layers.lags import lag_windows
 from koss_plugins.layers.mixing import Alignment, Mixing, Pool
-from koss_plugins.ops import Backend, linear_scan
+from koss_plugins.layers.time_axis import Timeline, Trail
 
 FusionKind: TypeAlias = Literal["outer", "concat"]
 Tokens: TypeAlias = Float[Tensor, "rows time size"]
@@ -29,14 +29,14 @@ class Signals(NamedTuple):
     """The deviation from a slow level, and then the innovation."""
     mask: Float[Tensor, "rows time 1"]
     panel: Alignment
+    time: Timeline
 
 
 class Recurrence(nn.Module):
     """`H[t] = decay(step[t]) * H[t-1] + drive[t]`, with a decay in [0, 1] for any weights."""
 
-    def __init__(self, size: int, state_size: int, backend: Backend) -> None:
+    def __init__(self, size: int, state_size: int) -> None:
         super().__init__()
-        self.backend = backend
         self.step = nn.Linear(size, 1)
         fastest, slowest = map(math.log, _INITIAL_RATES)
         # In this order the first few states, which a smaller model keeps, span the range too.
@@ -46,32 +46,30 @@ class Recurrence(nn.Module):
     def decay(self, step: Tensor) -> Tensor:
         return torch.exp(softplus(step) * -self.log_rate.clamp(max=20).exp())
 
-    def forward(self, X: Tokens, drive: States) -> States:
+    def forward(self, X: Tokens, drive: States, time: Timeline) -> States:
         """Each state's drive is scaled by its usual loss, so that a slow one is no larger."""
         usual = self.decay(self.step.bias)
-        return linear_scan(self.decay(self.step(X)), (1 - usual) * drive, backend=self.backend)
+        return time.scan(self.decay(self.step(X)), (1 - usual) * drive).now
 
 
 class VariableBranch(nn.Module):
-    def __init__(
-        self, size: int, state_size: int, rank: int, dropout: float, backend: Backend
-    ) -> None:
+    def __init__(self, size: int, state_size: int, rank: int, dropout: float) -> None:
         super().__init__()
         self.mixing = Mixing(size, rank)
         self.dropout = dropout
         self.Wg = nn.Linear(size, state_size, bias=False)
         self.agreement = nn.Linear(3 * SIGNALS, state_size, bias=False)
-        self.recurrence = Recurrence(size, state_size, backend)
+        self.recurrence = Recurrence(size, state_size)
 
     def _sent(self, X: Tokens, signals: Signals) -> Tensor:
         return torch.cat([signals.values, self.Wg(X)], -1)
 
     def pool(self, X: Tokens, signals: Signals) -> Pool:
-        return self.mixing.pool(X, self._sent(X, signals), *signals[1:])
+        return self.mixing.pool(X, self._sent(X, signals), signals.mask, signals.panel)
 
     def forward(self, X: Tokens, signals: Signals, pool: Pool | None) -> tuple[States, Tensor]:
         """`Hvar`, and the signals of the other series, as mixed by `S`."""
-        mixed, own = self.mixing(X, self._sent(X, signals), *signals[1:], pool)
+        mixed, own = self.mixing(X, self._sent(X, signals), signals.mask, signals.panel, pool)
         heard, drive = mixed.tensor_split([SIGNALS], -1)
         heard = (heard - own * signals.values) / (1 + _ALONE - own)
         products = torch.cat([heard, heard.abs(), (heard * signals.values).tanh()], -1)
@@ -80,7 +78,7 @@ class VariableBranch(nn.Module):
             # Together the series give away the date, which a network would learn by heart.
             hears = torch.rand_like(own[:, :1]) >= self.dropout
             heard, drive = heard * hears, drive * hears
-        return self.recurrence(X, drive), heard
+        return self.recurrence(X, drive, signals.time), heard
 
 
 class LagWeights(nn.Module):
@@ -107,17 +105,19 @@ class LagWeights(nn.Module):
 class TimeBranch(nn.Module):
     """A series' own memory: of its tokens, and of its weighted lag windows."""
 
-    def __init__(self, size: int, state_size: int, lags: int, backend: Backend) -> None:
+    def __init__(self, size: int, state_size: int, lags: int) -> None:
         super().__init__()
         self.Wx = nn.Linear(size, state_size, bias=False)
         self.lagged = LagWeights(lags, state_size) if lags else None
-        self.recurrence = Recurrence(size, state_size, backend)
+        self.recurrence = Recurrence(size, state_size)
 
-    def forward(self, X: Tokens, deviations: Tensor, lags: Int[Tensor, " lags"]) -> States:
+    def forward(
+        self, X: Tokens, deviations: Trail, lags: Int[Tensor, " lags"], time: Timeline
+    ) -> States:
         drive = self.Wx(X)
         if self.lagged is not None:
             drive = drive + self.lagged(lag_windows(deviations, lags))
-        return self.recurrence(X, drive)
+        return self.recurrence(X, drive, time)
 
 
 class Fusion(nn.Module):
@@ -145,23 +145,29 @@ class Fusion(nn.Module):
 
 class HyperStateBlock(nn.Module):
     def __init__(
-        self, variable: VariableBranch | None, time: TimeBranch | None, fusion: Fusion
+        self,
+        variable: VariableBranch | None,
+        time: TimeBranch | None,
+        fusion: Fusion,
+        longest_lag: int,
     ) -> None:
         super().__init__()
         self.variable, self.time, self.fusion = variable, time, fusion
+        self.longest_lag = longest_lag
 
     def forward(
         self, X: Tokens, signals: Signals, lags: Int[Tensor, " lags"], pool: Pool | None = None
-    ) -> tuple[Tokens, Float[Tensor, "rows time heard"]]:
+    ) -> tuple[Tokens, Trail]:
         """The new tokens, and each series' deviation followed by that of the others."""
         Hvar = Htime = None
         deviations = signals.values[..., :1]
         if self.variable is not None:
             Hvar, heard = self.variable(X, signals, pool)
             deviations = torch.cat([deviations, heard[..., :1]], -1)
+        trail = signals.time.keep(deviations, self.longest_lag)
         if self.time is not None:
-            Htime = self.time(X, deviations, lags)
+            Htime = self.time(X, trail, lags, signals.time)
         update = self.fusion(Hvar, Htime)
         # The norm acts on the update, so that a block which adds nothing changes nothing.
         norm = (1 + update.square().mean(-1, keepdim=True) / _LARGEST_UPDATE**2).rsqrt()
-        return X + update * norm, deviations
+        return X + update * norm, trail

@@ -9,7 +9,6 @@ from torch.nn.functional import linear, silu
 
 from koss_plugins._shapes import Float
 from koss_plugins.layers.filters import Bank, Memory, NextStep, Observations, SeasonalMemory, track
-from koss_plugins.layers.time_axis import lagged
 
 MOST_PERIODS = 2
 LEAST_SIZE = 1e-15  # variation below this counts as none
@@ -50,11 +49,11 @@ class Innovations(nn.Module):
     def forward(
         self,
         seen: Observations,
-        zero: Float[Tensor, "batch time 1"],
+        zero: Float[Tensor, "batch 1 1"],
         periods: Sequence[int],
         dt: Float[Tensor, "batch time 1"] | None,
     ) -> Embedded:
-        x, mask = seen.values, seen.weight
+        x, mask, time = seen.values, seen.weight, seen.time
         per_step = (-self.rates[:-2] * (1 if dt is None else dt)).exp()
         level, residual, size_decay = per_step.split([len(_LEVEL_RATES), 1, 1], -1)
         memory = SeasonalMemory(Memory((-self.rates[-2:]).exp(), mask), Memory(residual, mask))
@@ -63,24 +62,24 @@ class Innovations(nn.Module):
         innovations = [(x - forecast) * mask for forecast in forecasts]
 
         # The mean of the roots is a size that one wild value hardly moves.
-        count = mask.cumsum(1)
-        roots = torch.cat([part[..., -1:] for part in innovations], -1).detach()
-        roots = torch.cat([innovations[0][..., 1:2].detach(), roots[..., 1:]], -1).abs().sqrt()
-        sizes = track(seen._replace(values=roots, weight=mask * (count > 1)), size_decay).square()
-        sizes = torch.where(count > 3, lagged(sizes, 1), sizes)
+        count = time.total(mask).now
+        typical = [innovations[0][..., 1:2], *(part[..., -1:] for part in innovations[1:])]
+        roots = torch.cat(typical, -1).detach().abs().sqrt()
+        means = track(seen._replace(values=roots, weight=mask * (count > 1)), size_decay)
+        sizes = torch.where(count > 3, means.lagged(), means.now).square()
         sizes = sizes + 1e-3 * sizes[..., :1] + 1e-4 * roots[..., :1].square() + LEAST_SIZE
 
         levels = squash(innovations[0] / sizes[..., :1])
-        height = ((bank.levels[..., 2:3] - zero).detach() / sizes[..., :1]).clamp(0.0, 1e3)
+        height = ((bank.levels.now[..., 2:3] - zero).detach() / sizes[..., :1]).clamp(0.0, 1e3)
         inputs = [
             levels,
             levels[..., :2].abs(),
-            lagged(levels[..., :2], 1),
+            time.keep(levels[..., :2]).lagged(),
             (x == zero) * mask,
             height.log1p() / 3,
             1 - mask,
-            1 - lagged(mask, 1),
-            count.clamp(min=1).rsqrt(),
+            1 - time.keep(mask).lagged(),
+            count.clamp(1.0, float(time.longest)).rsqrt(),
             torch.zeros_like(x) if dt is None else (dt + 0.1).log() - 0.1,
         ]
         for at, (part, is_known) in enumerate(zip(innovations[1:], known, strict=True), start=1):

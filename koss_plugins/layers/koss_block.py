@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from koss_plugins._shapes import Float
-from koss_plugins.ops import Backend, GainNetwork, StateSpace, kalman_scan
+from koss_plugins.layers.time_axis import WHOLE, Timeline
+from koss_plugins.ops import GainNetwork, StateSpace
 
 # Keeps the decay within [0, 1] and the steady-state gain under 10.
 _LARGEST_C = 0.9
@@ -24,11 +25,10 @@ class KOSSBlock(nn.Module):
         gain_hidden_size: int,
         segment_length: int,
         derivative: nn.Module,
-        backend: Backend,
         initial_steps: tuple[float, float] = (0.005, 0.3),
     ) -> None:
         super().__init__()
-        self.segment_length, self.backend = segment_length, backend
+        self.segment_length = segment_length
         self.derivative = derivative
         self.signal = nn.Linear(size, size)
         self.gate = nn.Linear(size, size)
@@ -65,15 +65,9 @@ class KOSSBlock(nn.Module):
         self,
         tokens: Float[Tensor, "batch time size"],
         dt: Float[Tensor, "batch time"] | None = None,
+        time: Timeline = WHOLE,
     ) -> Float[Tensor, "batch time size"]:
         x = silu(self.signal(tokens))
-        y = kalman_scan(
-            x,
-            self.derivative(x),
-            self.system(),
-            self.network(),
-            dt=dt,
-            segment_length=self.segment_length,
-            backend=self.backend,
-        )
+        dx = self.derivative(x, time)
+        y = time.kalman_scan(x, dx, self.system(), self.network(), dt, self.segment_length)
         return tokens + self.projection(y * silu(self.gate(tokens)))

@@ -11,7 +11,7 @@ from koss_plugins._shapes import Bool, Float, Int
 from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.periods import autocorrelation
-from koss_plugins.layers.time_axis import at
+from koss_plugins.layers.time_axis import Trail
 
 Lags: TypeAlias = int | Sequence[int] | Literal["auto"]
 
@@ -29,25 +29,30 @@ def initial_lags(lags: Lags, input_size: int) -> Int[Tensor, " lags"]:
     return chosen
 
 
-def lag_windows(
-    x: Float[Tensor, "rows time signals"], lags: Int[Tensor, " lags"]
-) -> Float[Tensor, "rows time signals*lags"]:
+def lag_windows(x: Trail, lags: Int[Tensor, " lags"]) -> Float[Tensor, "rows time signals*lags"]:
     """At each step, the lags of the step after it. Before the start they are 0.
 
     Reflecting there would show early origins their own future.
     """
-    sources = (torch.arange(x.shape[1], device=x.device)[:, None] + 2 - lags).clamp(min=0)
-    found = pad(x, (0, 0, 1, 0)).index_select(1, sources.flatten())
+    steps = torch.arange(x.now.shape[1], device=lags.device) + x.reach
+    sources = (steps[:, None] + 2 - lags).clamp(min=0)
+    found = pad(x.whole(), (0, 0, 1, 0)).index_select(1, sources.flatten())
     return found.unflatten(1, sources.shape).mT.flatten(2)
 
 
 def lags_ahead(
-    x: Float[Tensor, "rows time signals"], lags: Int[Tensor, " lags"], ahead: Ahead
+    x: Trail, lags: Int[Tensor, " lags"], ahead: Ahead
 ) -> Float[Tensor, "rows origins steps signals*lags"]:
     """The lags of each step to forecast. One that lies past the origin is 0."""
     sources = (ahead.origins + ahead.steps)[..., None] - lags
-    is_seen = (sources >= 0) & (sources <= ahead.origins[..., None])
-    return (at(x, sources) * is_seen[..., None]).mT.flatten(3)
+    return (x.at(sources) * (sources <= ahead.origins[..., None])[..., None]).mT.flatten(3)
+
+
+def longest_lag(lags: Lags, input_size: int) -> int:
+    """Whatever a fit finds."""
+    if isinstance(lags, str):
+        return longest_automatic(input_size)
+    return max(lags) if isinstance(lags, Sequence) else int(lags)
 
 
 def longest_automatic(input_size: int) -> int:

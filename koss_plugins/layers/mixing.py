@@ -90,7 +90,7 @@ class Mixing(nn.Module):
             own = (S * torch.eye(panel.series, device=S.device)).sum(-1, keepdim=True) * mask
             return panel.apart(S @ values), panel.apart(own)
         writes, values = map(panel.together, self._written(X, values, mask))
-        pool = writes.mT @ values if pool is None else pool[:, -X.shape[1] :]
+        pool = writes.mT @ values if pool is None else pool[:, pool.shape[1] - X.shape[1] :]
         reads = panel.together(self.read(X).softmax(-1)) / (pool[..., -1:].mT + 1e-9)
         own = (reads * writes).sum(-1, keepdim=True)
         return panel.apart(reads @ pool[..., :-1]), panel.apart(own)

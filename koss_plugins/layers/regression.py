@@ -9,14 +9,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.layers.filters import Ahead, Observations, is_phase_known, track, track_phases
+from koss_plugins.layers.filters import Ahead, Observations, is_phase_known, track
 from koss_plugins.layers.innovations import LEAST_SIZE
 from koss_plugins.layers.periods import SavedIntegers
-from koss_plugins.layers.time_axis import at, lagged
-from koss_plugins.ops import Backend
+from koss_plugins.layers.time_axis import Timeline, Trail
 
 _KNEES = (-0.8, 0.0, 0.8)  # in standard deviations
 _MOST_BENT = 12  # with more covariates than this, each acts by a straight line
@@ -29,13 +27,17 @@ _LEAST_RIDGE = 1e-4  # of the diagonal: in float32, terms that move together nee
 
 class Effects(NamedTuple):
     multiply: Tensor
-    coefficients: Float[Tensor, "batch time terms"]
-    offset: Float[Tensor, "batch time 1"]
+    pooled: Float[Tensor, " terms"]
+    own: Trail
+    """How each series' coefficients differ from those."""
+    mean: Trail
+    """Of the terms. About that, a change of coefficient doesn't move the series' level."""
 
     def of(self, terms: Float[Tensor, "batch *steps terms"], ahead: Ahead | None = None) -> Tensor:
         """At each step, or at the steps ahead by the coefficients of their origin."""
-        coefficients, offset = (x if ahead is None else ahead.latest(x) for x in self[1:])
-        return (coefficients * terms).sum(-1, keepdim=True) - offset
+        own, mean = (x.now if ahead is None else ahead.latest(x) for x in (self.own, self.mean))
+        offset = (own * mean).sum(-1, keepdim=True)
+        return ((self.pooled + own) * terms).sum(-1, keepdim=True) - offset
 
     def split(self, effect: Tensor) -> tuple[Tensor, Tensor]:
         """What to add, and what to multiply by."""
@@ -53,9 +55,9 @@ class Regression(nn.Module):
     log_offset: Tensor
     bends: Tensor
 
-    def __init__(self, features: int, backend: Backend) -> None:
+    def __init__(self, features: int) -> None:
         super().__init__()
-        self.backend, self.knees = backend, _KNEES if features <= _MOST_BENT else ()
+        self.knees = _KNEES if features <= _MOST_BENT else ()
         self.period = SavedIntegers()
         """The one whose season the innovations are free of, if any."""
         terms = features * (1 + len(self.knees))
@@ -71,39 +73,42 @@ class Regression(nn.Module):
         hinges = ((z - knee if knee >= 0 else knee - z).relu() * self.bends for knee in self.knees)
         return torch.cat([z, *hinges], -1)
 
-    def _whitened(self, x: Tensor, belief: Tensor) -> Tensor:
+    def _whitened(self, x: Tensor, belief: Tensor, time: Timeline) -> Tensor:
         """The innovations of each channel under one linear filter."""
-        seen = Observations(x, belief, backend=self.backend)
+        seen = Observations(x, belief, time=time)
         for period in self.period.values:
-            season = track_phases(seen, x.new_full((1,), _SEASON_DECAY), period)
-            weight = belief * lagged(is_phase_known(belief, period), period)
-            seen = Observations(x - lagged(season, period), weight, backend=self.backend)
+            season = track(seen, x.new_full((1,), _SEASON_DECAY), period)
+            weight = belief * is_phase_known(seen, period).lagged(period)
+            seen = Observations(x - season.lagged(period), weight, time=time)
         level, is_seen = track(seen, x.new_full((1,), _LEVEL_DECAY)), seen.weight > 0
-        return (seen.values - lagged(level, 1)) * (is_seen & (is_seen.cumsum(1) > 1))
+        return (seen.values - level.lagged()) * (is_seen & (time.total(is_seen).now > 1))
 
-    def _outlyingness(self, residual: Tensor) -> Tensor:
+    def _outlyingness(self, residual: Tensor, time: Timeline) -> Tensor:
         """Each residual in units of the size of the earlier ones times `_OUTLIER`."""
         root, is_scored = residual.abs().sqrt(), residual != 0
-        seen = Observations(root, is_scored.to(root.dtype), backend=self.backend)
-        size = track(seen, root.new_full((1,), _SIZE_DECAY))
-        size = torch.where(is_scored.cumsum(1) > 3, lagged(size, 1), size).square()
+        seen = Observations(root, is_scored.to(root.dtype), time=time)
+        roots = track(seen, root.new_full((1,), _SIZE_DECAY))
+        size = torch.where(time.total(is_scored).now > 3, roots.lagged(), roots.now).square()
         return (residual.abs() / (_OUTLIER * size + LEAST_SIZE)).clamp(max=1e6)
 
-    def _innovations(self, y: Tensor, terms: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _innovations(
+        self, y: Tensor, terms: Tensor, mask: Tensor, time: Timeline
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Of the target less the pooled effects, and of the terms, with each step's weight.
 
         A first pass finds the wild values, which would otherwise spoil many later innovations.
         """
         y = torch.where(self.multiply, (y.clamp(min=0) + self.log_offset).log(), y)
-        terms = terms - terms[:, :1]
-        rest = (y - y[:, :1]).to(terms.dtype) - (terms * self.pooled).sum(-1, keepdim=True)
-        belief = mask / (1 + self._outlyingness(self._whitened(rest, mask.to(rest.dtype))).square())
-        residual, changes = self._whitened(torch.cat([rest, terms], -1), belief).tensor_split(
-            [1], -1
+        terms = terms - time.first(terms)
+        rest = (y - time.first(y)).to(terms.dtype) - (terms * self.pooled).sum(-1, keepdim=True)
+        wildness = self._outlyingness(self._whitened(rest, mask.to(rest.dtype), time), time)
+        whitened = self._whitened(
+            torch.cat([rest, terms], -1), mask / (1 + wildness.square()), time
         )
-        return residual, changes, mask / (1 + self._outlyingness(residual))
+        residual, changes = whitened.tensor_split([1], -1)
+        return residual, changes, mask / (1 + self._outlyingness(residual, time))
 
-    def calibrate(self, y: Tensor, z: Tensor, mask: Tensor, weight: Tensor) -> None:
+    def calibrate(self, y: Tensor, z: Tensor, mask: Tensor, weight: Tensor, time: Timeline) -> None:
         """The pooled coefficients, by least squares that are reweighted against outliers."""
         seen = z[mask[..., 0]]
         self.bends.copy_(((seen > seen.amin(0)) & (seen < seen.amax(0))).any(0))
@@ -116,7 +121,7 @@ class Regression(nn.Module):
         self.pooled.zero_()
         for round in range(_POOLED_ROUNDS):
             residual, changes, robust = (
-                x.cpu().double() for x in self._innovations(y, terms, mask)
+                x.cpu().double() for x in self._innovations(y, terms, mask, time)
             )
             size = ((weight * residual.abs().sqrt()).sum(1, keepdim=True) / count).square()
             if not round:
@@ -137,23 +142,17 @@ class Regression(nn.Module):
         y: Float[Tensor, "batch time 1"],
         terms: Float[Tensor, "batch time terms"],
         mask: Bool[Tensor, "batch time 1"],
+        time: Timeline,
     ) -> Effects:
-        residual, changes, robust = self._innovations(y, terms, mask)
-        weighted = changes * robust
-
-        def in_stretches(x: Tensor) -> Tensor:
-            return pad(x, (0, 0, 0, -x.shape[1] % _UPDATE_EVERY)).unflatten(1, (-1, _UPDATE_EVERY))
-
-        sums = (
-            in_stretches(weighted).mT @ in_stretches(torch.cat([residual, changes], -1))
-        ).cumsum(1)
+        residual, changes, robust = self._innovations(y, terms, mask, time)
+        both = torch.cat([changes * robust, residual, changes], -1)
+        weighted, rest = time.blocks(both, _UPDATE_EVERY).tensor_split([terms.shape[-1]], -1)
+        sums = time.block_totals(weighted.mT @ rest)
         own = _solve(sums[..., 1:], self.strength.clamp(min=1) * self.variance, sums[..., 0])
-        finished = (torch.arange(y.shape[1], device=y.device) + 1) // _UPDATE_EVERY
-        own = at(pad(own, (0, 0, 1, 0)), finished.expand(y.shape[0], -1))
-        # About the series' own mean, a change of coefficient doesn't move its level.
-        mean = track(Observations(terms, mask.to(terms), None, self.backend), terms.new_ones(1))
-        offset, is_used = (own * mean).sum(-1, keepdim=True), self.strength > 0
-        return Effects(self.multiply, (self.pooled + own) * is_used, offset * is_used)
+        is_used = self.strength > 0
+        latest = time.of_last_block(own * is_used, _UPDATE_EVERY, y.shape[1])
+        mean = track(Observations(terms, mask.to(terms), None, time), terms.new_ones(1))
+        return Effects(self.multiply, self.pooled * is_used, latest, mean)
 
 
 def _solve(gram: Tensor, penalty: Tensor, moment: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from koss_plugins.layers.filters import Ahead, whole_cycles
 from koss_plugins.layers.innovations import squash
 from koss_plugins.layers.normalisation import Standardised, standardise
 from koss_plugins.layers.periods import SavedIntegers
-from koss_plugins.layers.time_axis import at
+from koss_plugins.layers.time_axis import Trail
 
 _EDGES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 168, 336)  # back from the origin
 _SPANS = len(_EDGES) - 1
@@ -79,23 +79,22 @@ class WindowMap(nn.Module):
         """A history this short hasn't shown the filters that its season repeats."""
         return min(2 * periods[0], self.lookback // 2) if periods else 0
 
-    def summary(
-        self,
-        values: Float[Tensor, "rows time 1"],
-        mask: Bool[Tensor, "rows time 1"],
-        ahead: Ahead,
-        periods: Sequence[int],
-    ) -> Summary:
+    def _window(self, periods: Sequence[int]) -> int:
         length = max(_SHORTEST_WINDOW, 2 * self.horizon, *(2 * period for period in periods[:1]))
-        back = torch.arange(min(length, _LONGEST_WINDOW, self.lookback), device=values.device)
-        seen = at(mask[..., 0], ahead.origins - back) & (back <= ahead.origins)
-        frame = standardise(at(values[..., 0], ahead.origins - back), seen).narrowed(
-            self.typical_scale
-        )
+        return min(length, _LONGEST_WINDOW, self.lookback)
+
+    def reach(self, periods: Sequence[int]) -> int:
+        """How many of the latest values it reads."""
+        lags = (p * (1 + back) + abs(offset) for p, back, offset in _lags(periods) if p != _NEVER)
+        return min(max(self._window(periods), *lags), self.lookback)
+
+    def summary(self, values: Trail, mask: Trail, ahead: Ahead, periods: Sequence[int]) -> Summary:
+        like = self.typical_scale
+        back = torch.arange(self._window(periods), device=like.device)
+        seen = mask.at(ahead.origins - back)[..., 0]
+        frame = standardise(values.nearest(ahead.origins - back)[..., 0], seen).narrowed(like)
         edges = torch.tensor(_EDGES, device=back.device)
-        inside = ((back[:, None] >= edges[:-1]) & (back[:, None] < edges[1:])).to(
-            self.typical_scale
-        )
+        inside = ((back[:, None] >= edges[:-1]) & (back[:, None] < edges[1:])).to(like.dtype)
         counts, varies = seen.to(inside) @ inside, ~frame.is_flat
         spans = (frame.values * varies) @ inside / counts.clamp(min=1)
         filled = seen.to(inside).mean(-1, keepdim=True)
@@ -103,8 +102,8 @@ class WindowMap(nn.Module):
 
     def read(
         self,
-        values: Float[Tensor, "rows time 1"],
-        mask: Bool[Tensor, "rows time 1"],
+        values: Trail,
+        mask: Trail,
         summary: Summary,
         ahead: Ahead,
         periods: Sequence[int],
@@ -117,12 +116,12 @@ class WindowMap(nn.Module):
         size = size.clamp(-_LARGEST_LOG, _LARGEST_LOG).to(like)
         context = torch.cat([summary.spans[..., :-1], size, summary.filled, *others], -1)
 
-        period, back, offset = torch.tensor(_lags(periods), device=values.device).T
+        period, back, offset = torch.tensor(_lags(periods), device=like.device).T
         steps, origins = ahead.steps[..., None], ahead.origins[..., None]
         cycles = ((steps + offset + period - 1) // period).clamp(min=1) + back
         sources = origins + steps + offset - period * cycles
-        seen = at(mask[..., 0], sources) & (sources >= 0) & (origins - sources < self.lookback)
-        lagged = (at(values[..., 0], sources) - shift[..., None]) / scale[..., None]
+        seen = mask.at(sources)[..., 0] & (origins - sources < self.lookback)
+        lagged = (values.nearest(sources)[..., 0] - shift[..., None]) / scale[..., None]
         lagged = (lagged * seen).clamp(-_LARGEST_VALUE, _LARGEST_VALUE).to(like)
 
         distance = steps.to(like)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.periods import SavedIntegers
-from koss_plugins.layers.time_axis import held, lagged
+from koss_plugins.layers.time_axis import WHOLE, Timeline, Trail, lagged
 from koss_plugins.networks.validation import check_number
-from koss_plugins.ops import Backend
 
 BoundsSetting: TypeAlias = Literal["auto", "increasing"] | Sequence[float | None] | None
 
@@ -77,6 +76,21 @@ def _is_min_max_scaled(values: Float[Tensor, "rows time"], mask: Tensor) -> bool
     return bool(is_scaled.float().mean() >= 0.3)
 
 
+class Breaches(NamedTuple):
+    """What a history has shown so far. A field is None where no bound depends on it."""
+
+    negatives: Trail | None = None
+    last: Trail | None = None
+    moves: Trail | None = None
+    """The number of falls, and of rises."""
+
+
+def _changes(values: Tensor, mask: Tensor, time: Timeline) -> tuple[Trail, Tensor]:
+    """The last observed value at each step, and how that has just changed."""
+    last = time.held(values, mask)
+    return last, (last.now - last.lagged()) * (time.total(mask).lagged() > 0)
+
+
 class Bounds(nn.Module):
     """Under "auto", a history that was never negative stays so, and one that never fell doesn't.
 
@@ -84,9 +98,9 @@ class Bounds(nn.Module):
     don't lift the floor of every series, and a mild month doesn't put one under temperatures.
     """
 
-    def __init__(self, setting: BoundsSetting, backend: Backend) -> None:
+    def __init__(self, setting: BoundsSetting) -> None:
         super().__init__()
-        self.setting, self.backend = setting, backend
+        self.setting = setting
         self.patience = SavedIntegers((_NEVER, _NEVER))
         """The values that it takes to trust the sign, and the rises to trust the direction."""
 
@@ -95,36 +109,46 @@ class Bounds(nn.Module):
         """Whether the training part was, but for rare exceptions."""
         return self.patience.values[0] == 0
 
-    def _changes(self, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The last observed value at each step, and how that has just changed."""
-        last = held(values, mask, self.backend)
-        return last, last.diff(dim=1, prepend=last[:, :1])
-
     def calibrate(
         self, values: Float[Tensor, "rows time 1"], mask: Bool[Tensor, "rows time 1"], horizon: int
     ) -> None:
-        change, x, seen = self._changes(values, mask)[1][..., 0], values[..., 0], mask[..., 0]
+        change, x, seen = _changes(values, mask, WHOLE)[1][..., 0], values[..., 0], mask[..., 0]
         sign = _patience(seen & (x < 0), seen & (x >= 0), seen, horizon, 1)
         direction = _patience(change < 0, change > 0, seen, horizon, _FEWEST_RISES)
         self.patience.values = (_NEVER if _is_min_max_scaled(x, seen) else sign, direction)
 
-    def forward(
-        self, values: Float[Tensor, "rows time 1"], mask: Bool[Tensor, "rows time 1"], ahead: Ahead
-    ) -> Limits:
-        def so_far(x: Tensor) -> Tensor:
-            return ahead.latest(x.cumsum(1))
+    def _in_force(self) -> tuple[int, ...]:
+        return self.patience.values if self.setting == "auto" else (_NEVER, _NEVER)
 
+    def scan(
+        self,
+        values: Float[Tensor, "rows time 1"],
+        mask: Bool[Tensor, "rows time 1"],
+        time: Timeline,
+    ) -> Breaches:
+        sign, direction = self._in_force()
+        negatives = None if sign == _NEVER else time.total(values < 0)
+        if direction == _NEVER and self.setting != "increasing":
+            return Breaches(negatives)
+        last, change = _changes(values, mask, time)
+        return Breaches(negatives, last, time.total(torch.cat([change < 0, change > 0], -1)))
+
+    def forward(
+        self, breaches: Breaches, count: Float[Tensor, "rows origins 1 1"], ahead: Ahead
+    ) -> Limits:
+        """`count` is the number of values up to each origin, in the precision of those values."""
         given = self.setting if isinstance(self.setting, tuple | list) else (None, None)
         lower, upper = (
-            torch.full_like(ahead.latest(values), far if x is None else min(max(x, -_FAR), _FAR))
+            torch.full_like(count, far if x is None else min(max(x, -_FAR), _FAR))
             for x, far in zip(given, (-_FAR, _FAR), strict=True)
         )
-        sign, direction = self.patience.values if self.setting == "auto" else (_NEVER, _NEVER)
-        if sign != _NEVER:
-            lower = torch.where((so_far(values < 0) == 0) & (so_far(mask) >= sign), 0, lower)
-        if direction == _NEVER and self.setting != "increasing":
+        (sign, direction), (negatives, last, moves) = self._in_force(), breaches
+        if negatives is not None:
+            lower = torch.where((ahead.latest(negatives) == 0) & (count >= sign), 0, lower)
+        if last is None or moves is None:
             return Limits(lower, upper)
-        last, change = self._changes(values, mask)
-        rises = (so_far(change < 0) == 0) & (so_far(change > 0) >= direction)
-        rises = rises | (self.setting == "increasing")
+        falls, rises = ahead.latest(moves).chunk(2, -1)
+        rises = (((falls == 0) & (rises >= direction)) | (self.setting == "increasing")) & (
+            count > 0
+        )
         return Limits(torch.where(rises, ahead.latest(last), lower), upper, rises)

@@ -8,34 +8,33 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from koss_plugins._shapes import Float
+from koss_plugins._shapes import Bool, Float
+from koss_plugins.layers.carry import State
 from koss_plugins.layers.decoder import Decoded
 from koss_plugins.layers.extrapolation import POINTS, Extrapolation
 from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.flat import FlatOutcomes
-from koss_plugins.layers.gains import Controls, Filtered
+from koss_plugins.layers.gains import Controls
 from koss_plugins.layers.innovations import LEAST_SIZE, squash
 from koss_plugins.layers.mixing import Pools
 from koss_plugins.layers.normalisation import Standardised, standardise
 from koss_plugins.layers.periods import SavedIntegers
 from koss_plugins.layers.quantiles import SCORES, expectation, interpolation, leaky_floor
 from koss_plugins.layers.regression import Effects
-from koss_plugins.layers.time_axis import at
+from koss_plugins.layers.time_axis import Trail, at
 from koss_plugins.layers.window_map import MapInputs, WindowMap
-from koss_plugins.networks.base import Network, NetworkConfig
-from koss_plugins.networks.bounds import Bounds, Limits
-from koss_plugins.networks.drivers import Drivers
-from koss_plugins.networks.forecaster import Forecaster, Series
+from koss_plugins.networks.base import NetworkConfig
+from koss_plugins.networks.bounds import Bounds, Breaches, Limits
+from koss_plugins.networks.drivers import Drivers, Timed
+from koss_plugins.networks.forecaster import Forecaster, Scanned, Series
 from koss_plugins.networks.pretrained import pretrained_weights, start_from
 from koss_plugins.networks.rows import Rows, for_each_series
-from koss_plugins.networks.window import Forecast, Shapes, Window, joined
-from koss_plugins.ops import is_exporting
+from koss_plugins.networks.scanning import Origins, Part, ScanningNetwork, state_after
+from koss_plugins.networks.window import Forecast, Shapes, Window, mapped
 from koss_plugins.ops._backend import without_autocast
 
 LONGEST_HISTORY = 2048
-"""The lookback of a model that is given none."""
-_STEPS_AT_ONCE = 12_000  # of all rows together: more falls out of the processor's cache
-_PLAUSIBLE = 3.0  # standard deviations
+"""Without a lookback: the longest period, lag and training window. A forecast reads all steps."""
 _BELIEVED = 0.2  # a value with a lower gain is kept out of an extrapolation
 _PRETRAINED_LR_SCALE = 0.15  # pretrained weights need only a nudge; new layers start from nothing
 
@@ -48,7 +47,8 @@ class Distribution(NamedTuple):
     limits: Limits
     hidden: Float[Tensor, "*steps width"]
     unit: Float[Tensor, "*steps 1"]
-    gain: Float[Tensor, "rows time 1"]
+    has_seen: Bool[Tensor, "rows origins 1 1"]
+    """Whether a value lies at or before the origin. If not, the rest has no meaning."""
 
     @property
     def scale(self) -> Float[Tensor, "*steps 1"]:
@@ -60,13 +60,32 @@ class Distribution(NamedTuple):
         return torch.lerp(inner, outer, 0.15)[..., None].clamp(min=LEAST_SIZE)
 
 
-class Estimates(NamedTuple):
-    """What the filters made of each step of a window. Before a value has come, there is none."""
+class Recent(NamedTuple):
+    """The raw inputs, for the layers that look some steps back."""
 
-    value: Float[Tensor, "batch series time"]
-    gain: Float[Tensor, "batch series time"]
-    prior: Float[Tensor, "batch series time"]
-    """The forecast from the step before."""
+    values: Trail
+    mask: Trail
+    timed: Timed | None
+
+
+class Scan(NamedTuple):
+    """What a forecast from any step of some rows needs."""
+
+    rows: Rows
+    recent: Recent
+    series: Series
+    first: Float[Tensor, "rows 1 1"]
+    effects: Effects | None
+    scanned: Scanned
+    counts: Trail
+    """Of the values so far, and of those that differ from the first."""
+    breaches: Breaches
+    believed: tuple[Trail, ...] | None
+    """For an extrapolation: the values, which of them count, and the time steps."""
+
+
+def _by_origin(x: Float[Tensor, "batch series origins *steps"]) -> Tensor:
+    return x.transpose(1, 2).flatten(0, 1)
 
 
 def _panel_total(
@@ -75,7 +94,7 @@ def _panel_total(
     return x.unflatten(0, (-1, rows.panel.series)).sum(1, keepdim=True)
 
 
-class FilterNetwork(Network):
+class FilterNetwork(ScanningNetwork):
     """`training.calibration` sets its buffers from the data."""
 
     location_weights: Tensor
@@ -95,14 +114,14 @@ class FilterNetwork(Network):
         super().__init__(config, shapes)
         start_from(forecaster, pretrained_weights(config.name))
         self.forecaster, self.gain_bounds, periods = forecaster, gain_bounds, config.periods
-        self.bounds, self.flat = Bounds(config.bounds, config.backend), FlatOutcomes()
+        self.bounds, self.flat = Bounds(config.bounds), FlatOutcomes()
         self.periods = SavedIntegers(tuple(sorted({*(periods or ())})))
         if max(self.periods.values, default=0) > shapes.input_size:
             raise ValueError(
                 f"periods must be at most the lookback, {shapes.input_size}, got {periods!r}"
             )
         has_covariates = shapes.past_features + shapes.future_features + shapes.static_features
-        self.drivers = Drivers(shapes, config.head_size, config.scans) if has_covariates else None
+        self.drivers = Drivers(shapes, config.head_size) if has_covariates else None
         timed, static = shapes.past_features + shapes.future_features, shapes.static_features
         self.window_map = WindowMap(*shapes[:2], timed, static, config.mixes_series)
         self.extrapolation = Extrapolation() if is_irregular else None
@@ -147,21 +166,22 @@ class FilterNetwork(Network):
     def look_at(self, window: Window, series: int) -> None:
         """Take what else is needed from a sample of the training part, which has so many series."""
 
-    def series_at_once(self, series: int, wanted: int) -> int:
-        """How many of a window's series to forecast together, if `wanted` would fit the cache."""
-        return wanted
+    @property
+    def uses_window_map(self) -> bool:
+        return any(self.window_map.percent.values) and not self.training  # the two train apart
 
-    def pools(self, parts: list[Window]) -> Pools:
-        """What each part of a window's series needs to know about the others."""
-        if not (self.config.mixes_series and any(self.window_map.percent.values)):
+    def pools(self, parts: list[Part], origins: Origins) -> Pools:
+        if not self.uses_window_map or not origins.at:
             return Pools()
-        totals = []
-        for part in parts:
-            rows, ahead = Rows.of(part), self._horizon(part)
-            ahead = rows.counted(for_each_series(ahead, rows.panel.series))
-            summary = self.window_map.summary(rows.values, rows.mask, ahead, self.periods.values)
-            totals.append(_panel_total(summary.spans, rows))
-        return Pools(spans=torch.stack(totals).sum(0))
+        total = torch.zeros(())
+        for rows in (self.rows(*part) for part in parts):
+            (values, mask, _), spans = self.recent(rows), []
+            for _, some in origins.blocks(rows):
+                ahead = rows.counted(some.ahead(rows))
+                summary = self.window_map.summary(values, mask, ahead, self.periods.values)
+                spans.append(_panel_total(summary.spans, rows))
+            total = total + torch.cat(spans, 2)
+        return Pools(spans=total)
 
     def penalty(self) -> Tensor:
         """The network's own term of the training objective."""
@@ -172,47 +192,44 @@ class FilterNetwork(Network):
 
     def forward(self, window: Window, ahead: Ahead | None = None) -> Forecast:
         """The horizon after the window, or else the steps `ahead`, with a batch row per origin."""
-        with without_autocast(window.values):
-            if ahead is not None:
-                return self._forecast(window, ahead)
-            forecasts = []
-            for parts in self._in_parts(window):
-                pools = self.pools(parts) if len(parts) > 1 else None
-                found = [self._forecast(part, self._horizon(part), pools) for part in parts]
-                forecasts.append(joined(found, axis=1))
-            return joined(forecasts, axis=0)
-
-    def _in_parts(self, window: Window) -> list[list[Window]]:
-        """By batch, and then by series."""
-        if is_exporting() or torch.compiler.is_compiling() or not window.values.is_cpu:
-            return [[window]]
-        batch, series, length = window.values.shape
-        longest = length - int(window.mask.flatten(0, 1).any(0).int().argmax())
-        rows = max(1, _STEPS_AT_ONCE // (longest + 2 * self.shapes.horizon))
-        height, width = max(1, rows // series), self.series_at_once(series, rows)
-        return [
-            [
-                window.part(slice(i, i + height), slice(j, j + width))
-                for j in range(0, series, width)
-            ]
-            for i in range(0, batch, height)
-        ]
-
-    def _horizon(self, window: Window) -> Ahead:
-        batch, _, length = window.values.shape
-        steps = torch.arange(1, 1 + self.shapes.horizon, device=window.values.device)
-        return Ahead(steps.new_full((batch, 1, 1), length - 1), steps.expand(batch, 1, -1))
-
-    def _forecast(self, window: Window, ahead: Ahead, pools: Pools | None = None) -> Forecast:
+        if ahead is None:
+            return self.backtest(window, [window.values.shape[-1] - 1])
         series = window.values.shape[1]
-        found = self.distribution(Rows.of(window, pools), for_each_series(ahead, series))
+        with without_autocast(window.values):
+            scan = self.scan(self.rows(window))
+            found = self.forecast(scan, for_each_series(ahead, series))
+        return mapped(found, lambda x: _by_origin(x.unflatten(0, (-1, series))))
 
-        def by_origin(x: Tensor) -> Tensor:
-            return x.unflatten(0, (-1, series)).transpose(1, 2).flatten(0, 1)
+    def backtest(
+        self, window: Window, origins: Sequence[int], skipped: int = 0, state: State | None = None
+    ) -> Forecast:
+        """The horizon after each of those steps, from one scan, with a batch row per origin.
 
-        location, unit, extras = map(by_origin, self._outputs(found))
-        limits = Limits._make(None if x is None else by_origin(x) for x in found.limits)
-        return Forecast(location[..., 0], unit[..., 0], extras, None if self.training else limits)
+        Each forecast is the one that the window would give if it ended at its origin, and had no
+        covariates for the `skipped` steps after that. The window follows `state`.
+        """
+        if origins[-1] + 1 < window.values.shape[-1]:
+            window = window.stretch(0, origins[-1] + 1)
+        asked = Origins(origins, self.shapes.horizon, skipped)
+        return mapped(self.sweep(window, asked, self.forecast, state), _by_origin)
+
+    def step(self, window: Window, state: State) -> tuple[Forecast, State]:
+        """The forecast and the state after a window of one step. Nothing changes in place."""
+        series, scan = window.mask.shape[1], self.scan(self.rows(window, state))
+        found = self.forecast(scan, Origins([0], self.shapes.horizon).ahead(scan.rows))
+        forecast = mapped(found, lambda x: _by_origin(x.unflatten(0, (-1, series))))
+        return forecast, state_after(scan.rows)
+
+    def forecast(self, scan: Scan, ahead: Ahead) -> Forecast:
+        """As (rows, origins, steps, ...)."""
+        found = self.distribution(scan, ahead)
+        location, unit, extras = self._outputs(found)
+        if self.training:
+            return Forecast(location[..., 0], unit[..., 0], extras)
+        # A row's first value stands in before its start, and must not show.
+        location = torch.where(found.has_seen, location, found.limits.clip(0 * location))
+        unit = torch.where(found.has_seen, unit, LEAST_SIZE)
+        return Forecast(location[..., 0], unit[..., 0], extras * found.has_seen, found.limits)
 
     def _outputs(self, found: Distribution) -> tuple[Tensor, Tensor, Tensor]:
         """The location, the unit and the extras."""
@@ -238,71 +255,98 @@ class FilterNetwork(Network):
                 raise ValueError(f"gain_bounds names the column {bound!r}, but the window lacks it")
             else:
                 bounds.append(None if bound == side else bound * like)
-        dt = rows.dt
-        if dt is not None:
-            dt = torch.where(dt.isnan(), 1, dt / self.typical_dt).to(like.dtype)
+        dt = None if rows.dt is None else self._in_steps(rows.dt[:, : like.shape[1]], rows.mask)
         return Controls(dt, *bounds)
 
-    def series(self, rows: Rows) -> tuple[Series, Tensor, Effects | None]:
+    def _in_steps(self, dt: Tensor, is_known: Tensor) -> Tensor:
+        return torch.where(dt.isnan() | ~is_known, 1, dt / self.typical_dt).to(self.spread.dtype)
+
+    def recent(self, rows: Rows) -> Recent:
+        periods, time = self.periods.values, rows.time
+        reach = self.window_map.reach(periods) if self.uses_window_map else 1
+        timed = None
+        if self.drivers is not None:
+            timed = self.drivers.timed(rows, max(reach, *periods[:1], 2))
+        return Recent(time.keep(rows.values, reach), time.keep(rows.mask, reach), timed)
+
+    def series(self, rows: Rows, recent: Recent) -> tuple[Series, Tensor, Effects | None]:
         """What the forecaster reads, the first value that it lacks, and the covariates' effects."""
-        values, effects = (
-            self.drivers.without_effects(rows) if self.drivers else (rows.values, None)
-        )
-        first, controls = values[:, :1], self._controls(rows)
+        values, effects = rows.values, None
+        if self.drivers is not None and recent.timed is not None:
+            values, effects = self.drivers.without_effects(rows, recent.timed)
+        first = rows.time.first(values)
         centred = torch.where(rows.mask, values - first, 0).to(self.spread.dtype)
-        if controls.dt is not None:
-            controls = controls._replace(dt=controls.dt[:, : values.shape[1]])
-        zero, periods = -first.to(centred.dtype), self.periods.values
-        return Series(centred, rows.mask, zero, periods, controls, rows.panel), first, effects
+        known = -first.to(centred.dtype), self.periods.values, self._controls(rows), rows.panel
+        return Series(centred, rows.mask, *known, time=rows.time), first, effects
+
+    def scan_series(self, series: Series, rows: Rows) -> Scanned:
+        return self.forecaster.scan(series)
+
+    def scan(self, rows: Rows) -> Scan:
+        time, recent, believed = rows.time, self.recent(rows), None
+        series, first, effects = self.series(rows, recent)
+        scanned = self.scan_series(series, rows)
+        counts = time.total(torch.cat([rows.mask, series.values != 0], -1).to(rows.values.dtype))
+        if self.extrapolation is not None:
+            dt, _, upper = series.controls
+            assert dt is not None
+            counted = scanned.filtered.seen.weight > _BELIEVED * (1.0 if upper is None else upper)
+            believed = tuple(time.keep(x, POINTS) for x in (series.values, counted, dt))
+        breaches = self.bounds.scan(rows.values, rows.mask, time)
+        return Scan(rows, recent, series, first, effects, scanned, counts, breaches, believed)
 
     def decode(
-        self, series: Series, rows: Rows, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None
-    ) -> tuple[Decoded, Filtered]:
-        return self.forecaster(series, ahead, elapsed, covariates)
+        self, scanned: Scanned, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None
+    ) -> Decoded:
+        return self.forecaster.decode(scanned, ahead, elapsed, covariates)
 
     def _elapsed(self, rows: Rows, ahead: Ahead) -> Float[Tensor, "rows origins steps 1"]:
-        dt = self._controls(rows).dt
-        if dt is None or dt.shape[1] == rows.values.shape[1]:  # the coming steps aren't known
+        if rows.dt is None or rows.dt.shape[1] == rows.values.shape[1]:  # coming steps are unknown
             return ahead.steps[..., None].to(self.spread.dtype)
-        return at(dt.cumsum(1), ahead.origins + ahead.steps) - ahead.latest(dt.cumsum(1))
+        every = torch.arange(1, 1 + self.shapes.horizon, device=rows.dt.device)
+        dt = self._in_steps(at(rows.dt, ahead.origins + every)[..., 0], every > ahead.skipped)
+        return dt.cumsum(-1).gather(-1, ahead.steps - 1)[..., None]
 
-    def distribution(self, rows: Rows, ahead: Ahead) -> Distribution:
+    def distribution(self, scan: Scan, ahead: Ahead) -> Distribution:
         """`ahead` counts from the start of the window."""
-        ahead = rows.counted(ahead)
-        (series, first, effects), elapsed = self.series(rows), self._elapsed(rows, ahead)
-        move = driven = None
+        rows, recent, series, first, effects = scan[:5]
+        has_begun = ahead.origins >= rows.start[..., None] - int(not rows.mask.shape[1])
+        ahead, move, driven = rows.counted(ahead), None, None
+        count, varied = ahead.latest(scan.counts).chunk(2, -1)
+        count, elapsed = count * has_begun[..., None], self._elapsed(rows, ahead)
         if self.drivers is not None:
-            move, driven = self.drivers(rows, ahead, series.periods).tensor_split([1], -1)
+            driven = self.drivers(recent.timed, rows.static, ahead, series.periods)
+            move, driven = driven.tensor_split([1], -1)
 
-        decoded, filtered = self.decode(series, rows, ahead, elapsed, driven)
-        has_direction = ahead.latest(rows.mask.cumsum(1)) > 1
+        decoded = self.decode(scan.scanned, ahead, elapsed, driven)
+        has_direction = count > 1
         decoded = decoded._replace(median=decoded.median * has_direction)
-        median, deviations, hidden, unit = self.flat(decoded, series.values, -series.zero, ahead)
-        gain = filtered.seen.weight
+        median, deviations, hidden, unit = self.flat(decoded, varied == 0, -series.zero)
         if move is not None:
             median = median + move * unit
-        if self.extrapolation is not None:
-            greatest = 1.0 if series.controls.upper is None else series.controls.upper
-            believed = series._replace(mask=gain > _BELIEVED * greatest)
-            median = self._in_true_time(median, believed, ahead, elapsed)
+        if scan.believed is not None:
+            median = self._in_true_time(median, scan.believed, ahead, elapsed)
 
         median = median + first[:, None]
-        if self.drivers is not None and effects is not None:
-            shift, factor = self.drivers.coming(effects, rows, ahead)
+        if self.drivers is not None and effects is not None and recent.timed is not None:
+            shift, factor = self.drivers.coming(effects, recent.timed, ahead)
             median, deviations, unit = median * factor + shift, deviations * factor, unit * factor
-        limits = self.bounds(rows.values, rows.mask, ahead)
-        found = Distribution(median, deviations, limits, hidden, unit, gain)
-        if self.training or not any(self.window_map.percent.values):  # the two train apart
+        limits = self.bounds(scan.breaches, count, ahead)
+        found = Distribution(median, deviations, limits, hidden, unit, count > 0)
+        if not self.uses_window_map:
             return found
-        inputs, frame = self.map_inputs(rows, ahead)
-        is_new = ahead.latest(rows.mask.cumsum(1)) <= self.window_map.newcomer(series.periods)
+        inputs, frame = self.map_inputs(rows, recent, ahead)
+        is_new = count <= self.window_map.newcomer(series.periods)
         median = self.window_map.blended(median, found.scale, inputs, frame, is_new)
         return found._replace(median=median)
 
-    def map_inputs(self, rows: Rows, ahead: Ahead) -> tuple[MapInputs, Standardised]:
+    def map_inputs(
+        self, rows: Rows, recent: Recent, ahead: Ahead
+    ) -> tuple[MapInputs, Standardised]:
         """`ahead` counts from the start of each row."""
-        periods, others, covariates = self.periods.values, [], None
-        summary = self.window_map.summary(rows.values, rows.mask, ahead, periods)
+        (values, mask, timed), periods = recent, self.periods.values
+        summary = self.window_map.summary(values, mask, ahead, periods)
+        others, covariates = [], None
         if self.config.mixes_series:
             total = rows.panel.pools.spans
             total = _panel_total(summary.spans, rows) if total is None else total
@@ -311,21 +355,17 @@ class FilterNetwork(Network):
         if self.drivers is not None and rows.static is not None:
             static = squash(self.drivers.static(rows.static))
             others.append(static[:, None].expand(-1, ahead.origins.shape[1], -1))
-        if self.drivers is not None and self.drivers.regression is not None:
-            covariates = partial(self.drivers.timed(rows).at, origins=ahead.origins)
-        inputs = self.window_map.read(*rows[1:3], summary, ahead, periods, others, covariates)
+        if timed is not None and (timed.past or timed.future):
+            covariates = partial(timed.at, ahead=ahead)
+        inputs = self.window_map.read(values, mask, summary, ahead, periods, others, covariates)
         return inputs, summary.frame
 
     def _in_true_time(
-        self, median: Tensor, series: Series, ahead: Ahead, elapsed: Tensor
+        self, median: Tensor, believed: tuple[Trail, ...], ahead: Ahead, elapsed: Tensor
     ) -> Tensor:
         assert self.extrapolation is not None
-        assert series.controls.dt is not None
         recent = ahead.origins + torch.arange(1 - POINTS, 1, device=median.device)
-        values, mask, dt = (
-            at(x[..., 0], recent).flatten(0, 1) for x in (*series[:2], series.controls.dt)
-        )
-        mask = mask & (recent >= 0).flatten(0, 1)
+        values, mask, dt = (x.at(recent)[..., 0].flatten(0, 1) for x in believed)
         x, shift, scale = standardise(values, mask)
         elapsed = elapsed[..., 0].flatten(0, 1)
         intervals = elapsed - nn.functional.pad(elapsed, (1, -1))
@@ -333,20 +373,3 @@ class FilterNetwork(Network):
         blended = shift + scale * self.extrapolation(by_rows, x, mask, dt, intervals)
         is_enough = mask.sum(-1, keepdim=True) > 2
         return torch.where(is_enough, blended, median[..., 0].flatten(0, 1)).view_as(median)
-
-    def estimates(self, window: Window, count: int) -> Estimates:
-        """The last `count` steps of the window, each as it was seen at its own time."""
-        rows, (batch, series, length) = Rows.of(window), window.values.shape
-        steps = torch.arange(length - count, length, device=rows.start.device)
-        origins = (steps - 1).expand(batch * series, -1)[..., None]
-        found = self.distribution(rows, Ahead(origins, torch.ones_like(origins)))
-        steps = steps - rows.start
-        observed, gain = at(rows.values[..., 0], steps), at(found.gain[..., 0], steps)
-        prior = torch.where(steps > 0, found.limits.clip(found.median)[..., 0, 0], observed)
-        # A share of a wild value is still wild, so one that is doubted counts as a plausible one.
-        limit = torch.where(gain < 0.5, _PLAUSIBLE * found.scale[..., 0, 0], torch.inf)
-        value = prior + gain * (observed - prior).clamp(-limit, limit)
-        is_begun = (window.mask.cumsum(-1) > 0)[..., -count:]
-        value, gain, prior = (x.view_as(is_begun) for x in (value, gain, prior))
-        value, prior = (torch.where(is_begun, x, torch.nan) for x in (value, prior))
-        return Estimates(value, gain * is_begun, prior)

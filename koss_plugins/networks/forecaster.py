@@ -1,18 +1,20 @@
 """The pretrained part: series -> filters -> innovations -> block -> gains -> decoder."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Bool, Float
 from koss_plugins.layers.decoder import Decoded, Decoder
 from koss_plugins.layers.derivative import Derivative
-from koss_plugins.layers.evidence import weigh_evidence
+from koss_plugins.layers.evidence import RecentErrors
 from koss_plugins.layers.filters import Ahead, Observations
 from koss_plugins.layers.gains import AdaptiveFilters, Controls, Filtered
 from koss_plugins.layers.innovations import Embedded, Innovations
 from koss_plugins.layers.mixing import Alignment
+from koss_plugins.layers.time_axis import WHOLE, Timeline, Trail
 
 
 class Series(NamedTuple):
@@ -28,6 +30,22 @@ class Series(NamedTuple):
     panel: Alignment | None = None
     identity: Float[Tensor, "batch time size"] | None = None
     """What tells a series from the others of its panel, besides its innovations."""
+    time: Timeline = WHOLE
+
+    def observations(self) -> Observations:
+        return Observations(self.values, self.mask.to(self.values), time=self.time)
+
+
+class Scanned(NamedTuple):
+    """What a forecast from any step of a stretch needs."""
+
+    state: Trail
+    filtered: Filtered
+    errors: RecentErrors
+    panel: Any = None
+    """What a subclass adds."""
+    last: Trail | None = None
+    """Where changes were scanned: the last value, and the steps since."""
 
 
 class Forecaster(nn.Module):
@@ -42,44 +60,48 @@ class Forecaster(nn.Module):
         dropout: float,
     ) -> None:
         super().__init__()
-        self.backend = derivative.backend
         self.innovations = Innovations(size)
         self.blocks = nn.ModuleList(blocks)
         self.filters = AdaptiveFilters(size, derivative)
         self.dropout = nn.Dropout(dropout)
         self.decoder = Decoder(size, width)
 
-    def observations(self, series: Series) -> Observations:
-        return Observations(series.values, series.mask.to(series.values), backend=self.backend)
-
-    def embed(self, series: Series) -> Embedded:
-        zero = series.zero.expand_as(series.values)
-        return self.innovations(self.observations(series), zero, series.periods, series.controls.dt)
-
     def forward(
         self,
         series: Series,
         ahead: Ahead,
         elapsed: Float[Tensor, "batch origins steps 1"] | None = None,
-        covariates: Float[Tensor, "batch origins steps width"] | None = None,
     ) -> tuple[Decoded, Filtered]:
-        state, dt = self.embed(series).tokens, series.controls.dt
+        scanned = self.scan(series)
+        return self.decode(scanned, ahead, elapsed, None), scanned.filtered
+
+    def embed(self, series: Series, seen: Observations) -> Embedded:
+        return self.innovations(seen, series.zero, series.periods, series.controls.dt)
+
+    def scan(self, series: Series) -> Scanned:
+        seen, dt = series.observations(), series.controls.dt
+        state = self.embed(series, seen).tokens
         for block in self.blocks:
-            state = block(state, None if dt is None else dt[..., 0])
-        return self.decode(state, series, ahead, elapsed, covariates)
+            state = block(state, None if dt is None else dt[..., 0], series.time)
+        return self.filter(state, series, seen)
+
+    def filter(
+        self, state: Float[Tensor, "batch time size"], series: Series, seen: Observations
+    ) -> Scanned:
+        """The filters under the gains that the blocks' state sets."""
+        filtered = self.filters(state, seen, series.zero, series.periods, series.controls)
+        with torch.no_grad():
+            errors = RecentErrors(filtered, seen.weight)
+        return Scanned(series.time.keep(state), filtered, errors)
 
     def decode(
         self,
-        state: Float[Tensor, "batch time size"],
-        series: Series,
+        scanned: Scanned,
         ahead: Ahead,
-        elapsed: Tensor | None,
-        covariates: Tensor | None,
-    ) -> tuple[Decoded, Filtered]:
-        """From the blocks' state on: the filters under its gains, and the decoder."""
-        seen, zero = self.observations(series), series.zero.expand_as(series.values)
-        filtered = self.filters(state, seen, zero, series.periods, series.controls)
-        evidence = weigh_evidence(filtered, seen.weight, ahead)
+        elapsed: Float[Tensor, "batch origins steps 1"] | None,
+        covariates: Float[Tensor, "batch origins steps width"] | None,
+    ) -> Decoded:
+        state = self.dropout(ahead.latest(scanned.state))
         elapsed = ahead.steps[..., None].to(state.dtype) if elapsed is None else elapsed
-        state = self.dropout(ahead.latest(state))
-        return self.decoder(state, filtered, evidence, ahead, elapsed, covariates), filtered
+        evidence = scanned.errors.at(ahead)
+        return self.decoder(state, scanned.filtered, evidence, ahead, elapsed, covariates)

@@ -75,9 +75,9 @@ class KOSSConfig(NetworkConfig):
     def forecaster(self, **changes: Any) -> Forecaster:
         """With random weights."""
         c = replace(self, **changes)
-        derivative = Derivative(c.derivative, c.omega_cutoff, c.scans)
+        derivative = Derivative(c.derivative, c.omega_cutoff)
         sizes = c.hidden_size, c.state_size, c.gain_hidden_size, c.segment_length
-        blocks = [KOSSBlock(*sizes, derivative, c.scans) for _ in range(c.n_layers)]
+        blocks = [KOSSBlock(*sizes, derivative) for _ in range(c.n_layers)]
         return Forecaster(blocks, derivative, c.hidden_size, c.head_size, c.dropout)
 
     def build(self, shapes: Shapes) -> "KOSSNetwork":

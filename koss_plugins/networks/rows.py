@@ -3,7 +3,7 @@
 Padding then changes nothing, and a batch of short series costs no more than its longest one.
 """
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,20 @@ from torch import Tensor
 from koss_plugins._shapes import Bool, Float, Int
 from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.mixing import Alignment, Pools
-from koss_plugins.layers.time_axis import at
+from koss_plugins.layers.time_axis import WHOLE, Timeline, at
 from koss_plugins.networks.window import Window
 from koss_plugins.ops import is_exporting
 
 
 def for_each_series(ahead: Ahead, series: int) -> Ahead:
-    return Ahead._make(x[:, None].expand(-1, series, -1, -1).flatten(0, 1) for x in ahead)
+    origins, steps = (x[:, None].expand(-1, series, -1, -1).flatten(0, 1) for x in ahead[:2])
+    return ahead._replace(origins=origins, steps=steps)
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether a graph is being made, whose shapes may not depend on the data."""
+    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
+    return is_exporting() or torch.compiler.is_compiling() or is_captured
 
 
 class Rows(NamedTuple):
@@ -35,43 +42,54 @@ class Rows(NamedTuple):
     gain_lower: Float[Tensor, "rows time 1"] | None
     gain_upper: Float[Tensor, "rows time 1"] | None
     panel: Alignment
+    time: Timeline
 
     def counted(self, ahead: Ahead) -> Ahead:
         """With origins that count from the start of each row, and not of the window."""
-        return ahead._replace(origins=(ahead.origins - self.start[..., None]).clamp(min=0))
+        earliest = 0 if self.mask.shape[1] else -1
+        return ahead._replace(origins=(ahead.origins - self.start[..., None]).clamp(min=earliest))
+
+    def with_pools(self, pools: Pools) -> "Rows":
+        return self._replace(panel=self.panel._replace(pools=pools))
 
     @classmethod
-    def of(cls, window: Window, pools: Pools | None = None) -> "Rows":
-        """Covariates and controls become NaN at the masked steps."""
+    def of(cls, window: Window, pools: Pools | None = None, time: Timeline = WHOLE) -> "Rows":
+        """What is known only as history becomes NaN at the masked steps."""
         mask = window.mask.flatten(0, 1)
-        length = mask.shape[1]
-        start = (mask.cumsum(1) == 0).sum(1, keepdim=True).clamp(max=length - 1)
-        is_traced = is_exporting() or torch.compiler.is_compiling()
-        is_captured = mask.is_cuda and torch.cuda.is_current_stream_capturing()
-        unused = 0 if is_traced or is_captured else int(start.min())
+        start, length, unused, is_ragged = time.starts(mask), mask.shape[1], 0, True
+        start = start.clamp(max=length - 1)
+        if length <= 1:
+            start, is_ragged = torch.zeros_like(start), False
+        elif not is_recorded(mask):
+            unused, is_ragged = int(start.min()), bool(start.min() < start.max())
 
-        def aligned(x: Tensor | None, blank: float = torch.nan) -> Tensor | None:
+        def aligned(x: Any, blank: float = torch.nan) -> Any:
             if x is None:
                 return None
             x = x.flatten(0, 1)
             x = (x[:, None] if x.ndim == 2 else x).mT[:, unused:]
+            if not is_ragged:
+                return x
             steps = start - unused + torch.arange(x.shape[1], device=x.device)
-            is_read = at(mask, steps + unused) | (steps + unused >= length)
-            return torch.where((is_read & (steps < x.shape[1]))[..., None], at(x, steps), blank)
+            return at(x, steps).masked_fill((steps >= x.shape[1])[..., None], blank)
 
-        values, seen = (cast(Tensor, aligned(x, 0)) for x in (window.values, 1.0 * window.mask))
-        dt = window.dt
+        def history(x: Tensor | None) -> Tensor | None:
+            return None if x is None else torch.where(seen, aligned(x), torch.nan)
+
+        seen = aligned(window.mask, False)
+        values, dt = torch.where(seen, aligned(window.values), 0), window.dt
         if dt is not None and window.dt_ahead is not None:
             dt = torch.cat([dt, window.dt_ahead], -1)
         return cls(
             start,
-            torch.where(seen > 0, values, values[:, :1]),
-            seen > 0,
-            aligned(window.past),
+            torch.where(seen, values, time.first(values)),
+            seen,
+            history(window.past),
             aligned(window.future),
             None if window.static is None else window.static.flatten(0, 1),
             aligned(dt),
-            aligned(window.gain_lower),
-            aligned(window.gain_upper),
+            history(window.gain_lower),
+            history(window.gain_upper),
             Alignment(window.mask.shape[1], start - unused, pools or Pools()),
+            time,
         )

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from koss_plugins.layers.decoder import Decoded
 from koss_plugins.layers.derivative import Derivative
-from koss_plugins.layers.differencing import differenced, integrated
+from koss_plugins.layers.differencing import differenced, integrated, last_seen
 from koss_plugins.layers.filters import Ahead
-from koss_plugins.layers.gains import Filtered
 from koss_plugins.layers.hyper_state_block import (
     Fusion,
     FusionKind,
@@ -20,17 +19,24 @@ from koss_plugins.layers.hyper_state_block import (
     VariableBranch,
 )
 from koss_plugins.layers.innovations import squash
-from koss_plugins.layers.lags import Lags, initial_lags, lag_strengths, longest_automatic
+from koss_plugins.layers.lags import (
+    Lags,
+    initial_lags,
+    lag_strengths,
+    longest_automatic,
+    longest_lag,
+)
 from koss_plugins.layers.mixing import MOST_EXACT, Mixing, Pool, Pools, merged
 from koss_plugins.layers.periods import SavedIntegers
 from koss_plugins.networks.base import NetworkConfig
 from koss_plugins.networks.drivers import Standardiser
-from koss_plugins.networks.filtering import Distribution, FilterNetwork
-from koss_plugins.networks.forecaster import Series
+from koss_plugins.networks.filtering import Distribution, FilterNetwork, Scan
+from koss_plugins.networks.forecaster import Scanned, Series
 from koss_plugins.networks.koss import KOSSConfig
 from koss_plugins.networks.panel_forecaster import PanelForecaster
 from koss_plugins.networks.recipe import Recipe
 from koss_plugins.networks.rows import Rows
+from koss_plugins.networks.scanning import Origins, Part
 from koss_plugins.networks.validation import check_choice, check_integer, check_number
 from koss_plugins.networks.window import Shapes, Window
 
@@ -98,14 +104,13 @@ class TimeProConfig(NetworkConfig):
         def block() -> HyperStateBlock:
             variable = time = None
             if c.variable_branch:
-                variable = VariableBranch(*sizes, c.rank, c.mixing_dropout, c.scans)
+                variable = VariableBranch(*sizes, c.rank, c.mixing_dropout)
             if c.time_branch:
-                time = TimeBranch(*sizes, (1 + c.variable_branch) * len(lags), c.scans)
-            return HyperStateBlock(
-                variable, time, Fusion(*sizes, c.fusion, c.variable_branch, c.time_branch)
-            )
+                time = TimeBranch(*sizes, (1 + c.variable_branch) * len(lags))
+            fusion = Fusion(*sizes, c.fusion, c.variable_branch, c.time_branch)
+            return HyperStateBlock(variable, time, fusion, longest_lag(c.lags, input_size or 1))
 
-        derivative = Derivative(KOSSConfig.derivative, KOSSConfig.omega_cutoff, c.scans)
+        derivative = Derivative(KOSSConfig.derivative, KOSSConfig.omega_cutoff)
         blocks = [block() for _ in range(c.n_layers)]
         others = c.hidden_size, c.head_size, c.dropout, lags, c.gradient_checkpointing
         return PanelForecaster(blocks, derivative, *others)
@@ -155,20 +160,22 @@ class TimeProNetwork(FilterNetwork):
         is_exact = self.config.variable_branch and max(series, *self.width.values) <= MOST_EXACT
         return series if is_exact else wanted
 
-    def pools(self, parts: list[Window]) -> Pools:
+    def pools(self, parts: list[Part], origins: Origins) -> Pools:
         """A pass over the parts for each block, so that memory doesn't grow with the series."""
-        pools = super().pools(parts)
-        for _ in self.forecaster.blocks if self.config.variable_branch else ():
+        pools = super().pools(parts, origins)
+        for _ in self.forecaster.blocks:
             total: list[Pool] = []
-            for rows in (Rows.of(part, pools) for part in parts):
-                written = self.forecaster.pool(self._as_read(self.series(rows)[0], rows))
-                total = [merged([*total, written])]
+            for rows in (self.rows(*part, pools) for part in parts):
+                total = [merged([*total, self.forecaster.pool(self._series_of(rows))])]
             pools = pools._replace(blocks=(*pools.blocks, *total))
         return pools
 
     def run_blocks(self, rows: Rows) -> Tensor:
         """Their state at every step, without a forecast."""
-        return self.forecaster.state(self._as_read(self.series(rows)[0], rows))
+        return self.forecaster.state(self._series_of(rows))
+
+    def _series_of(self, rows: Rows) -> Series:
+        return self._as_read(self.series(rows, self.recent(rows))[0], rows)
 
     def _as_read(self, series: Series, rows: Rows) -> Series:
         for module in self.forecaster.blocks.modules():
@@ -183,22 +190,26 @@ class TimeProNetwork(FilterNetwork):
             known = (x.expand(-1, series.mask.shape[1], -1) for x in features)
             series = series._replace(identity=self.identity(squash(torch.cat([*known], -1))))
         if self.config.differencing:
-            values, mask = differenced(series.values, series.mask)
+            values, mask = differenced(series.values, series.mask, series.time)
             series = series._replace(values=values, mask=mask, zero=torch.zeros_like(series.zero))
         return series
 
-    def distribution(self, rows: Rows, ahead: Ahead) -> Distribution:
+    def scan_series(self, series: Series, rows: Rows) -> Scanned:
+        scanned = self.forecaster.scan(self._as_read(series, rows))
         if not self.config.differencing:
-            return super().distribution(rows, ahead)
+            return scanned
+        return scanned._replace(last=last_seen(series.values, series.mask, series.time))
+
+    def distribution(self, scan: Scan, ahead: Ahead) -> Distribution:
+        if not self.config.differencing:
+            return super().distribution(scan, ahead)
         every = torch.arange(1, 1 + self.shapes.horizon, device=ahead.steps.device)
-        found = super().distribution(rows, Ahead(ahead.origins, every + 0 * ahead.origins))
+        found = super().distribution(scan, ahead._replace(steps=every + 0 * ahead.origins))
         asked, by_step = ahead.steps[..., None] - 1, ("median", "deviations", "hidden", "unit")
         return found._replace(**{k: getattr(found, k).take_along_dim(asked, 2) for k in by_step})
 
     def decode(
-        self, series: Series, rows: Rows, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None
-    ) -> tuple[Decoded, Filtered]:
-        decoded, filtered = self.forecaster(self._as_read(series, rows), ahead, elapsed, covariates)
-        if not self.config.differencing:
-            return decoded, filtered
-        return integrated(decoded, series.values, series.mask, ahead, self.config.scans), filtered
+        self, scanned: Scanned, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None
+    ) -> Decoded:
+        decoded = super().decode(scanned, ahead, elapsed, covariates)
+        return decoded if scanned.last is None else integrated(decoded, ahead.latest(scanned.last))

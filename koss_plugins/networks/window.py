@@ -29,8 +29,8 @@ class Shapes(NamedTuple):
 class Window(NamedTuple):
     """A batch of histories, on any scale.
 
-    Where `mask` is False, nothing else at that step is read. In a covariate, NaN means missing.
-    The last four fields are control columns, which an adapter must pass on unscaled.
+    Where `mask` is False, nothing else at that step is read as history. In a covariate, NaN means
+    missing. The last four fields are control columns, which an adapter must pass on unscaled.
     """
 
     values: Float[Tensor, "batch series input_size"]
@@ -49,6 +49,18 @@ class Window(NamedTuple):
     def part(self, *index: slice | Tensor) -> "Window":
         """Some of the batch, and then of the series."""
         return self.map(lambda x: x[index])
+
+    def stretch(self, first: int, last: int) -> "Window":
+        """The steps from `first` to before `last`, with as much of their future as this one has."""
+        length, now = self.values.shape[-1], slice(first, last)
+        found = self._replace(static=None).map(lambda x: x[..., now])._replace(static=self.static)
+        if self.future is not None:
+            horizon = self.future.shape[-1] - length
+            found = found._replace(future=self.future[..., first : last + horizon])
+        if self.dt is not None and self.dt_ahead is not None:
+            later = torch.cat([self.dt[..., last:], self.dt_ahead], -1)
+            found = found._replace(dt_ahead=later[..., : self.dt_ahead.shape[-1]])
+        return found
 
     def with_controls(
         self, columns: dict[str, str], past: Sequence[str], future: Sequence[str]
@@ -91,6 +103,13 @@ class Forecast(NamedTuple):
         """The extras as quantiles in rising order, so that they never cross."""
         extras = self.extras.sort(-1).values
         return self.clip(self.location[..., None] + self.unit[..., None] * extras)
+
+
+def mapped(record: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A record of tensors, with each of them changed."""
+    if record is None or isinstance(record, Tensor):
+        return record if record is None else change(record)
+    return record._make(mapped(field, change) for field in record)
 
 
 def joined(parts: Sequence[Any], axis: int) -> Any:

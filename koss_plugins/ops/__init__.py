@@ -3,7 +3,7 @@
 from koss_plugins.ops._backend import Backend, is_exporting
 from koss_plugins.ops._derivative import spectral_derivative, wavelet_derivative
 from koss_plugins.ops._devices import prefers_cpu
-from koss_plugins.ops._kalman_scan import kalman_scan
+from koss_plugins.ops._kalman_scan import kalman_resume, kalman_scan
 from koss_plugins.ops._linear_scan import linear_scan
 from koss_plugins.ops._observation_filter import observation_filter
 from koss_plugins.ops._weights import FilterDynamics, Filtered, GainNetwork, StateSpace
@@ -15,6 +15,7 @@ __all__ = [
     "GainNetwork",
     "StateSpace",
     "is_exporting",
+    "kalman_resume",
     "kalman_scan",
     "linear_scan",
     "observation_filter",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.quantiles import KNOTS, pinball
+from koss_plugins.layers.time_axis import Timeline
 from koss_plugins.networks import Window
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.rows import Rows
@@ -28,7 +29,7 @@ class _Backtest:
     """The log of the network's loss on one draw, relative to its first, under changing settings."""
 
     def __init__(self, network: FilterNetwork, draw: Draw) -> None:
-        self.network, self.rows, self.ahead = network, Rows.of(draw.window), draw.ahead
+        self.network, self.rows, self.ahead = network, network.rows(draw.window), draw.ahead
         self.target, self.weight = (x.view_as(draw.ahead.steps) for x in (draw.target, draw.weight))
         usual = self.rows.values.diff(dim=1).abs().sqrt().mean((1, 2)).nan_to_num().square()
         self.negligible = 1e-3 * usual * self.weight.sum((1, 2))
@@ -45,7 +46,7 @@ class _Backtest:
         return None if draw is None else cls(network, draw)
 
     def __call__(self, spread: float = 1.0) -> float:
-        found = self.network.distribution(self.rows, self.ahead)
+        found = self.network.distribution(self.network.scan(self.rows), self.ahead)
         quantiles = (found.median + spread * found.deviations).maximum(found.limits.lower)
         per_row = (pinball(self.target[..., None] - quantiles, KNOTS) * self.weight).sum((1, 2))
         if self.first is None:
@@ -119,9 +120,11 @@ def _fit_regression(network: FilterNetwork, panel: Panel, sampler: Sampler) -> N
         p for p in periods[:1] if _CYCLES_FOR_REGRESSION * p <= history
     )
 
+    time = Timeline(network.config.scans)
+
     def pool(rows: Rows, weight: Tensor, multiply: bool) -> None:
         regression.multiply.fill_(multiply)
-        regression.calibrate(rows.values, drivers.timed(rows).so_far(rows), rows.mask, weight)
+        regression.calibrate(rows.values, drivers.timed(rows).so_far(), rows.mask, weight, time)
 
     if loss := _Backtest.of(network, panel, sampler, "held out", sampler.lookback // 12):
         losses, earlier = {(False, 0.0): loss() - _REGRESSION_MARGIN}, _newest(panel, border)
@@ -162,7 +165,7 @@ def calibrate(network: FilterNetwork, panel: Panel, sampler: Sampler) -> None:
         network.typical_dt.fill_(steps.median() if len(steps) else 1.0)
     sample, _ = _newest(panel, panel.borders(sampler.horizon)[2])
     if drivers is not None:
-        drivers.calibrate(sample, max(1, min(sampler.lookback // 2, 4 * sampler.horizon)))
+        drivers.calibrate(sample)
     network.window_map.percent.values = (0, 0)
     if regression is not None:
         regression.strength.zero_()

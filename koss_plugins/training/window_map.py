@@ -45,7 +45,8 @@ def newcomers(network: FilterNetwork, sampler: Sampler) -> Sampler | None:
 
 def _examples(network: FilterNetwork, draw: Draw) -> _Examples:
     rows, (scans, series) = Rows.of(draw.window), draw.window.values.shape[:2]
-    inputs, frame = network.map_inputs(rows, rows.counted(for_each_series(draw.ahead, series)))
+    ahead = rows.counted(for_each_series(draw.ahead, series))
+    inputs, frame = network.map_inputs(rows, network.recent(rows), ahead)
     target, weight = (
         x.unflatten(0, (scans, -1)).transpose(1, 2).flatten(0, 1)
         for x in (draw.target, draw.weight)

@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from neuralforecast.losses.pytorch import IQLoss
 
 from koss_plugins import KOSS, KOSSModel
 from koss_plugins.adapters.standalone import Inputs, open_fitted
-from koss_plugins.deploy import export, exporting
+from koss_plugins.deploy import Stream, export, exporting
 from tests.darts import helpers as in_darts
 from tests.deploy.cases import QUICK, case, darts_data, loaded
 from tests.neuralforecast.helpers import fit, model, panel
@@ -75,6 +76,39 @@ def test_each_format_matches_the_host_without_it(tmp_path):
         assert stored == vars(layouts[name])
         assert len(stored["outputs"]) == expected.shape[-1]
     assert layouts["KOSS"].categories == {"day": ["holiday", "workday"]}
+
+
+def stepper(path):
+    if path.suffix != ".onnx":
+        module = loaded(path)
+        return lambda inputs: [x.numpy() for x in module(*map(torch.tensor, inputs.values()))]
+    return functools.partial(onnxruntime.InferenceSession(path).run, ["forecast", "next_state"])
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"), [("KOSS", ".onnx"), ("KOSSModel", QUICK), ("TimePro", ".pt2")]
+)
+def test_the_step_form_matches_the_host(name, suffix, tmp_path):
+    fitted, whole, expected = case(name)
+    layout = export(fitted, tmp_path / f"step{suffix}", form="step")
+    run, state = stepper(tmp_path / f"step{suffix}"), np.zeros((1, 3, layout.state_size))
+    for t in range(INPUT_SIZE):
+        spans = {"y": (t, t + 1), "past": (t, t + 1), "future": (t, t + 1 + H), "static": (None,)}
+        inputs = {kind: x[..., slice(*spans[kind])] for kind, x in whole.items()}
+        found, state = run(inputs | {"state": state.astype(whole["y"].dtype)})
+    np.testing.assert_allclose(found[0], expected, atol=1e-4)
+
+
+def test_the_step_form_carries_on_from_a_stream(tmp_path):
+    forecaster, path = fit(panel(), max_steps=0), tmp_path / f"step{QUICK}"
+    export(forecaster, path, form="step")
+    stream, y = Stream(forecaster, series=["old", "new"]), np.full((2, 101), np.nan, "f4")
+    y[0] = panel()["y"][:101]
+    stream.extend(y[:, :100])
+    found, _ = stepper(path)({"y": y[:, None, 100:], "state": stream.state[:, None]})
+    stream.update(y[:, 100])
+    assert np.isnan(found[1]).all()
+    np.testing.assert_allclose(found.reshape(-1, 1), stream.forecast(), atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["KOSSModel", "TimeProModel"])

@@ -1,12 +1,14 @@
 import numpy as np
 import pandas as pd
 import pytest
+from neuralforecast import NeuralForecast
 
+from koss_plugins import KOSS, TimePro
 from koss_plugins.deploy import Stream
 from tests.deploy import cases
 from tests.deploy.cases import case
-from tests.neuralforecast.helpers import fit, panel
-from tests.signals import season
+from tests.neuralforecast.helpers import QUIET, fit, long_frame, panel
+from tests.signals import H, season
 
 
 @pytest.fixture(scope="module")
@@ -64,21 +66,72 @@ def test_skipped_steps_are_missing_steps(forecaster):
     assert skipping.forecast().equals(gappy.forecast())
 
 
+def covariates(name, steps):
+    columns = {"dt": cases.DT, "known": cases.KNOWN, "day": cases.DAY}
+    return {k: x[steps] for k, x in columns.items() if k != "day" or "Model" not in name}
+
+
+def coming(name):
+    return {k: x for k, x in covariates(name, slice(300, None)).items() if k != "dt"}
+
+
 @pytest.mark.parametrize("name", ["KOSS", "KOSSModel"])
 def test_a_forecast_on_request_is_the_hosts(name):
     fitted, _, expected = case(name)
     stream = Stream(fitted, series=1, static={"size": 5})
-    columns = {"dt": cases.DT, "known": cases.KNOWN} | (
-        {"day": cases.DAY} if name == "KOSS" else {}
-    )
-    found = [
-        stream.update(cases.Y[1, t], covariates={k: x[t] for k, x in columns.items()})
-        for t in range(300)
-    ]
-    forecast = stream.forecast({k: x[300:] for k, x in columns.items() if k != "dt"})
-    np.testing.assert_allclose(forecast, expected[1], atol=1e-4)
-    batch = stream.filter(cases.Y[1, :300], covariates={k: x[:300] for k, x in columns.items()})
+    steps = range(300)[cases.PAST]
+    found = [stream.update(cases.Y[1, t], covariates=covariates(name, t)) for t in steps]
+    np.testing.assert_allclose(stream.forecast(coming(name)), expected[1], atol=1e-4)
+    batch = stream.filter(cases.Y[1, steps], covariates=covariates(name, steps))
     np.testing.assert_allclose(found, batch, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["KOSS", "TimePro", "KOSSModel", "TimeProModel"])
+def test_a_stream_of_many_series_is_the_hosts(name):
+    fitted, _, expected = case(name)
+    stream, early = Stream(fitted, series=[0, 1, 2], static={"size": cases.SIZE}), slice(264, 288)
+    stream.extend(cases.Y[:, early], covariates=covariates(name, early))
+    for t in range(288, 300):
+        stream.update(cases.Y[:, t], covariates=covariates(name, t))
+    found = stream.forecast(coming(name))
+    assert found.index.tolist() == [(k, step) for k in range(3) for step in range(1, H + 1)]
+    np.testing.assert_allclose(found.to_numpy().reshape(expected.shape), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("cls", [KOSS, TimePro])
+def test_without_a_lookback_it_equals_the_host_after_any_number_of_values(cls):
+    y = np.stack([signal(5000, seed) for seed in range(2)])
+    forecaster = NeuralForecast([cls(h=H, max_steps=0, alias="forecast", **QUIET)], freq=1)
+    forecaster.fit(long_frame(y=y))
+    stream = Stream(forecaster, series=[0, 1])
+    stream.extend(y[:, :-3])
+    for values in y[:, -3:].T:
+        stream.update(values)
+    found = stream.forecast()["forecast"]
+    np.testing.assert_allclose(found, forecaster.predict()["forecast"], atol=1e-4)
+
+
+def test_a_wide_stream_equals_its_series_alone_and_goes_by_their_labels(forecaster):
+    ids = [f"shop {number}" for number in range(2000)]
+    values = pd.DataFrame({name: signal(30, seed) for seed, name in enumerate(ids)})
+    values.iloc[:10, 1] = values.iloc[:, 2] = np.nan
+    stream = Stream(forecaster, series=ids)
+    stream.extend(values[:29].iloc[:, ::-1])
+    found = stream.update(values.iloc[29].drop("shop 3").sort_values())
+    values.iloc[29, 3] = np.nan
+    forecast = stream.forecast()
+    assert forecast.loc["shop 2"].isna().all(axis=None)
+    for at in (0, 1, 3, 1999):
+        alone = Stream(forecaster)
+        np.testing.assert_allclose(
+            run(alone, values[ids[at]]).iloc[-1], np.array(found)[:, at], atol=1e-4
+        )
+        np.testing.assert_allclose(alone.forecast(), forecast.loc[ids[at]], atol=1e-4)
+    with pytest.raises(ValueError, match=r"labelled with the stream's series.*'shop x'"):
+        stream.update(pd.Series({"shop x": 1.0}))
+    with pytest.raises(ValueError, match="values for each of the 2,000 series"):
+        stream.update(1.0)
+    assert stream.forecast().equals(forecast)
 
 
 def test_a_restored_stream_carries_on_and_its_state_doesnt_grow(forecaster, tmp_path):
@@ -118,7 +171,7 @@ def test_a_refused_update_leaves_no_trace(forecaster, arguments, message):
 def test_what_cant_stream_is_named(forecaster):
     with pytest.raises(ValueError, match="hold no observation"):
         Stream(forecaster).forecast()
-    with pytest.raises(ValueError, match="only KOSS"):
+    with pytest.raises(ValueError, match="pass a list as series="):
         Stream(case("TimePro").model)
     with pytest.raises(ValueError, match="pass series="):
         Stream(case("KOSS").model)

@@ -28,9 +28,12 @@ def shaken(config, shapes, window):
     network = config.build(shapes).to(window.values)
     network.periods.values, network.window_map.percent.values = (3, 9), (30, 50)
     network.look_at(window, shapes.series)
-    network.drivers.calibrate(Rows.of(window), longest_delay=3)
+    network.drivers.calibrate(Rows.of(window))
     network.drivers.regression.strength.fill_(30)
     network.drivers.regression.pooled.fill_(0.1)
+    network.bounds.patience.values = (3, 2)
+    if network.extrapolation is not None:
+        network.extrapolation.share.fill_(0.5)
     with torch.no_grad():
         for weight in network.parameters():
             weight += 0.05 * torch.randn_like(weight)

@@ -6,10 +6,9 @@ import pytest
 import torch
 from torch.nn.functional import pad
 
-from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.periods import autocorrelation, find_periods
 from koss_plugins.networks import KOSSConfig, TimeProConfig, Window
-from tests.networks.helpers import HORIZON, INPUT_SIZE, gradients, random_window, shaken
+from tests.networks.helpers import gradients, random_window, shaken
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
@@ -103,38 +102,12 @@ def test_reordering_series_reorders_forecasts(config):
     torch.testing.assert_close(network(shuffled).location, network(window).location[:, order])
 
 
-def test_one_scan_gives_each_origin_the_forecast_of_its_own_history(config):
-    window, shapes = random_window(dtype=torch.float64)
-    # A forecast reads the covariates of its horizon whether or not the target is seen there.
-    window = window._replace(mask=window.mask | True)
-    window.mask[:, 2, :9] = False
-    network, origins = shaken(config, shapes, window), [0, 2, 15, 16, INPUT_SIZE - 1]
-    steps = torch.arange(1, 1 + HORIZON).expand(2, len(origins), -1)
-    together = network(window, Ahead(torch.tensor(origins).expand(2, -1)[..., None], steps))
-    for at, origin in enumerate(origins):
-        seen = (x[..., : origin + 1] for x in window[:3])
-        alone = network(Window(*seen, window.future[..., : origin + 1 + HORIZON], window.static))
-        begun = 2 + (origin >= 9)
-        for found, expected in zip(together[:3], alone[:3], strict=True):
-            torch.testing.assert_close(found[at :: len(origins), :begun], expected[:, :begun])
-
-
 def test_padding_and_the_rest_of_the_batch_change_nothing(config):
     window, shapes = random_window(dtype=torch.float64)
     window.mask[0, :, :11] = False
     network = shaken(config, shapes, window)
     padded = Window(*(pad(x, (37, 0)) for x in window[:4]), window.static)
     torch.testing.assert_close(network(padded.part(slice(1)))[0], network(window)[0][:1])
-
-
-def test_a_wide_panel_is_forecast_alike_in_parts(config, monkeypatch):
-    window, shapes = random_window(series=60, dtype=torch.float64)
-    window.mask[:, :20, :11] = False
-    network = shaken(replace(config, n_layers=2), shapes, window)
-    whole = network(window)
-    monkeypatch.setattr("koss_plugins.networks.filtering._STEPS_AT_ONCE", 700)
-    assert [len(parts) for parts in network._in_parts(window)] == [4, 4]
-    torch.testing.assert_close(network(window)[:3], whole[:3])
 
 
 def test_only_linear_layers_decay(network_and_window):

@@ -16,6 +16,7 @@ from koss_plugins.layers.filters import (
     track,
 )
 from koss_plugins.layers.quantiles import SCORES, expectation, interpolation
+from koss_plugins.layers.time_axis import WHOLE
 
 
 def test_a_filter_is_the_weighted_mean_of_what_it_has_seen():
@@ -26,13 +27,13 @@ def test_a_filter_is_the_weighted_mean_of_what_it_has_seen():
     weights = (kept[:, :, None] - kept[:, None]).exp() * weight[:, None]
     weights = weights * torch.ones(40, 40).tril()[..., None]
     expected = (weights * x[:, None]).sum(2) / weights.sum(2)
-    torch.testing.assert_close(track(Observations(x, weight), decay), expected)
+    torch.testing.assert_close(track(Observations(x, weight), decay).now, expected)
 
 
 def test_a_filter_holds_its_value_through_a_long_gap():
     x, weight = torch.full((1, 5000, 1), 3.0), torch.zeros(1, 5000, 1)
     weight[:, 0] = 1
-    torch.testing.assert_close(track(Observations(x, weight), torch.tensor([0.01])), x)
+    torch.testing.assert_close(track(Observations(x, weight), torch.tensor([0.01])).now, x)
 
 
 def bank(x, periods):
@@ -42,7 +43,7 @@ def bank(x, periods):
         return Memory(torch.linspace(0.3, 0.9, count).to(x), seen.weight)
 
     seasonal = SeasonalMemory(memory(3), memory(3), memory(2))
-    return Bank(seen, torch.full_like(x, -5), memory(6), [seasonal] * 2, periods)
+    return Bank(seen, torch.full_like(x[:, :1], -5), memory(6), [seasonal] * 2, periods)
 
 
 def test_a_forecast_one_step_ahead_is_the_one_that_was_scored():
@@ -73,7 +74,7 @@ def test_a_year_of_days_keeps_both_the_weekdays_and_the_dates():
 @pytest.mark.parametrize("kind", ["spectral", "wavelet"])
 def test_the_derivative_is_one_sided_and_exact_on_a_line(kind):
     line = 0.7 * torch.arange(80.0)[None, :, None]
-    found = Derivative(kind, 0.8, "auto")(torch.where(line < 42, line, -line))
+    found = Derivative(kind, 0.8)(torch.where(line < 42, line, -line), WHOLE)
     torch.testing.assert_close(found[0, 30:60, 0], torch.full((30,), 0.7))
 
 
@@ -82,7 +83,7 @@ def test_the_derivative_is_one_sided_and_exact_on_a_line(kind):
 def test_the_derivative_has_the_methods_pass_band(cutoff, share):
     w = share * cutoff
     angle = w * torch.arange(600.0).double()[None, :, None]
-    found = Derivative("spectral", cutoff, "auto")(torch.cat([angle.cos(), angle.sin()], -1))
+    found = Derivative("spectral", cutoff)(torch.cat([angle.cos(), angle.sin()], -1), WHOLE)
     assert found[0, -1].norm() / w == pytest.approx(math.exp(-(share**2) / 2), abs=0.08)
 
 

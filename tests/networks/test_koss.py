@@ -48,8 +48,9 @@ def test_a_value_with_a_greatest_gain_of_0_reaches_no_filter():
     seen = []
     network.forecaster.filters.register_forward_hook(lambda *call: seen.append(call[2].bank))
     network(window)
-    assert seen[0].levels[:, [20, 29]].equal(seen[0].levels[:, [19, 28]])
-    assert seen[0].seasons[0].states[:, [20, 29]].equal(seen[0].seasons[0].states[:, [17, 26]])
+    levels, season = seen[0].levels.now, seen[0].seasons[0].states.now
+    assert levels[:, [20, 29]].equal(levels[:, [19, 28]])
+    assert season[:, [20, 29]].equal(season[:, [17, 26]])
 
 
 def test_a_gain_that_isnt_pretrained_is_one_half_until_the_warm_up_ends():

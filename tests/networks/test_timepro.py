@@ -12,6 +12,7 @@ from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.hyper_state_block import Recurrence, Signals
 from koss_plugins.layers.lags import lag_windows, lags_ahead
 from koss_plugins.layers.mixing import Alignment
+from koss_plugins.layers.time_axis import WHOLE, Trail
 from koss_plugins.networks import KOSSConfig, Shapes, TimeProConfig, Window
 from tests.networks.helpers import gradients, random_window, shaken
 
@@ -70,7 +71,8 @@ def test_the_block_equals_its_literal_equations(series):
     block = shaken(SMALL, shapes, window).forecaster.blocks[0]
     X, z = (torch.randn(series, 20, size).double() for size in (5, 2))
     panel = Alignment(series, torch.zeros(series, 1, dtype=torch.int64))
-    found, _ = block(X, Signals(z, torch.ones_like(z[..., :1]), panel), torch.tensor(SMALL.lags))
+    signals = Signals(z, torch.ones_like(z[..., :1]), panel, WHOLE)
+    found, _ = block(X, signals, torch.tensor(SMALL.lags))
     expected = literal_block(block, X.transpose(0, 1), z.transpose(0, 1), SMALL.lags)
     torch.testing.assert_close(found.transpose(0, 1), expected, rtol=1e-7, atol=1e-7)
 
@@ -79,9 +81,9 @@ def test_the_block_equals_its_literal_equations(series):
 @given(st.integers(1, 40), st.integers(1, 12))
 def test_a_lag_holds_no_later_value(length, horizon):
     x, lags = torch.arange(1.0, length + 1)[None, :, None], torch.arange(1, length + 1)
-    assert lag_windows(x, lags)[0].equal((x[0] + 1 - lags).clamp(min=0))
+    assert lag_windows(Trail(x), lags)[0].equal((x[0] + 1 - lags).clamp(min=0))
     steps = torch.arange(1, horizon + 1)
-    found = lags_ahead(x, lags, Ahead(torch.tensor([[[length // 2]]]), steps[None, None]))
+    found = lags_ahead(Trail(x), lags, Ahead(torch.tensor([[[length // 2]]]), steps[None, None]))
     expected = (length // 2 + 1 + steps[:, None] - lags).clamp(min=0)
     assert found[0, 0].equal(1.0 * expected * (expected <= length // 2 + 1))
 
@@ -90,7 +92,7 @@ def test_a_lag_holds_no_later_value(length, horizon):
 @given(st.integers(0, 2**31), st.sampled_from([1.0, 1e3, 1e10]))
 def test_decays_stay_within_0_and_1(seed, scale):
     torch.manual_seed(seed)
-    recurrence = Recurrence(4, 6, "auto")
+    recurrence = Recurrence(4, 6)
     for weight in recurrence.parameters():
         weight.data.normal_(std=scale)
     found = recurrence.decay(recurrence.step(torch.randn(3, 7, 4)))

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from koss_plugins._shapes import Float
 from koss_plugins.ops._cpu.simd import (
     LANES,
     Vector,
@@ -35,7 +37,7 @@ from koss_plugins.ops._cpu.tiles import (
 from koss_plugins.ops._weights import split_like
 
 # Rows of a tile. In the backward pass the same rows of a second tile hold the gradients.
-X, DX, DT, Y = range(4)
+X, DX, DT, OPENS, Y = range(5)
 # Rows of the system, each `state` long. `skip` is the first entry of its row.
 A, C, PREDICTOR, READOUT, SKIP = range(5)
 
@@ -77,18 +79,25 @@ def _scan_tile(
     h: Vectors,
     gains: Vectors,
     work: Vectors,
+    states: Vectors,
 ) -> None:
-    """Fill row Y. Given room for them, `h[t + 1]` and `gains[t]` keep every step."""
+    """Fill row Y. Given room for them, `h[t + 1]` and `gains[t]` keep every step.
+
+    Given `states`, (h, s), it resumes from and updates those, and row OPENS marks the segments.
+    """
     w1, b1, w2, b2 = weights
     steps, (size, hidden_size) = tile.shape[1], w2.shape
     offset, hidden, a = work[0, :hidden_size], work[1], work[2]
     keep = 1 if len(h) > 1 else 0
     for n in range(size):
-        h[0, n] = fill(system[A, n], 0)
+        h[0, n] = states[0, n] if len(states) else fill(system[A, n], 0)
         a[n] = expm1(system[A, n])
 
     for start in range(0, steps, segment_length):
-        predicted = _start_segment(h[start * keep], system, w1, b1, offset)
+        s = states[1] if len(states) else h[start * keep]
+        for n in range(size if len(states) else 0):
+            s[n] = where_above(tile[OPENS, start], 0, h[0, n], s[n])
+        predicted = _start_segment(s, system, w1, b1, offset)
         for t in range(start, min(start + segment_length, steps)):
             x, dx = tile[X, t], tile[DX, t]
             innovation = x - predicted
@@ -114,6 +123,8 @@ def _scan_tile(
                 h[(t + 1) * keep, n] = state
                 y += system[READOUT, n] * state
             tile[Y, t] = y
+    for n in range(size if len(states) else 0):
+        states[0, n] = h[0, n]
 
 
 @helper
@@ -219,6 +230,7 @@ def _run_tiles(
     weights: Any,
     segment_length: int,
     y: Array,
+    states: Array,
     grad_series: Any,
     grad_system: Array,
     grad_network: Array,
@@ -229,8 +241,10 @@ def _run_tiles(
     backward, regular = grad_network.size > 0, series[DT].size == 0
     steps, (size, hidden_size), dtype = y.shape[1], weights[2].shape, y.dtype
     kept = steps if backward else 0
-    tile = np.empty((4, steps, LANES), dtype)
-    grads = np.empty((4, kept, LANES), dtype)
+    tile = np.empty((5, steps, LANES), dtype)
+    grads = np.empty((5, kept, LANES), dtype)
+    carried = np.empty((2 if states.size else 0, size, LANES), dtype)
+    carried_rows = carried.reshape(len(carried) * size, LANES)
     lanes = np.empty((5, size, LANES), dtype)
     h = as_vectors(np.empty((kept + 1, size, LANES), dtype))
     gains = as_vectors(np.empty((kept + 1, size, LANES), dtype))
@@ -239,8 +253,10 @@ def _run_tiles(
 
     for index in range(start, stop):
         _load_tile(index, series, system, tile, lanes)
-        _scan_tile(*scan)
+        gather(states, index, carried_rows)
+        _scan_tile(*scan, as_vectors(carried))
         if not backward:
+            scatter(carried_rows, index, states)
             scatter(tile[Y], index, y)
             continue
         gather(y, index, grads[Y])
@@ -255,10 +271,21 @@ def _run_tiles(
             grad_network[index, i] = total(sums[i])
 
 
-def _launch(inputs: Sequence[Any], segment_length: int, y: Tensor, *grads: Tensor | None) -> None:
+def _launch(
+    inputs: Sequence[Any],
+    segment_length: int,
+    y: Tensor,
+    grads: Sequence[Tensor | None] = (None,) * 5,
+    states: Float[Tensor, "batch 2*state channels"] | None = None,
+    opens: Tensor | None = None,
+) -> None:
     x, dx, dt, *system = inputs[:8]
     weights = tuple(as_array(weight, x, weight.ndim) for weight in inputs[8:])
-    series = x, dx, None if dt is None else dt[..., None].expand_as(x)
+    series = (
+        x,
+        dx,
+        *(None if by_row is None else by_row[..., None].expand_as(x) for by_row in (dt, opens)),
+    )
     run_in_parallel(
         _run_tiles,
         count_tiles(x.shape[0] * x.shape[2]),
@@ -268,6 +295,7 @@ def _launch(inputs: Sequence[Any], segment_length: int, y: Tensor, *grads: Tenso
         weights,
         segment_length,
         as_array(y, x, 3),
+        as_array(states, x, 3),
         tuple(as_array(grad, x, 3) for grad in grads[:3]),
         as_array(grads[3], x, 3),
         as_array(grads[4], x, 2),
@@ -280,8 +308,14 @@ def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
 
 def forward(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
     outputs = allocate(inputs, options)
-    _launch(inputs, options[0], outputs[0], *[None] * 5)
+    _launch(inputs, options[0], outputs[0])
     return outputs
+
+
+def resume(inputs: Sequence[Any], states: Tensor, opens: Tensor) -> tuple[Tensor, Tensor]:
+    (y,), states = allocate(inputs, ()), states.mT.clone(memory_format=torch.contiguous_format)
+    _launch(inputs, 1, y, states=states.flatten(1, 2), opens=opens)
+    return y, states.mT
 
 
 def backward(
@@ -298,7 +332,7 @@ def backward(
     # Sums by batch row and by tile keep the result the same for any number of threads.
     by_row = x.new_empty(batch, 5 * inputs[3].shape[1], channels)
     by_tile = x.new_empty(count_tiles(batch * channels), sum(w.numel() for w in network))
-    _launch(inputs, options[0], grads[0], grad_x, grad_dx, grad_dt, by_row, by_tile)
+    _launch(inputs, options[0], grads[0], (grad_x, grad_dx, grad_dt, by_row, by_tile))
     *matrices, skip = by_row.sum(0).view(5, -1, channels).transpose(1, 2)
     grad_dt = None if grad_dt is None else grad_dt.sum(-1)
     return [grad_x, grad_dx, grad_dt, *matrices, skip[:, 0], *split_like(by_tile.sum(0), network)]
