@@ -18,20 +18,21 @@ logging.disable(logging.WARNING)
 warnings.filterwarnings("ignore", module="pytorch_lightning|neuralforecast|torch|copyreg")
 
 quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-forecaster = NeuralForecast([KOSS(h=12, input_size=32, **quiet)], freq="ME")
+forecaster = NeuralForecast([KOSS(h=12, **quiet)], freq="ME")
 forecaster.fit(AirPassengersDF)
 expected = forecaster.predict()["KOSS"].to_numpy()
 history = AirPassengersDF["y"].to_numpy(np.float32)
 
-# The file needs only ONNX Runtime. Its input is (batch, series, time), with NaN where missing.
-layout = export(forecaster, "koss.onnx")
-window = history[None, None, -layout.input_size :]
-(exported,) = onnxruntime.InferenceSession("koss.onnx").run(None, {"y": window})
+# The file needs only ONNX Runtime. It takes a value as (batch, series, 1), and the state so far.
+layout = export(forecaster, "koss.onnx", form="step")
+session = onnxruntime.InferenceSession("koss.onnx")
+state = np.zeros((1, 1, layout.state_size), np.float32)
+for value in history:
+    exported, state = session.run(None, {"y": np.full((1, 1, 1), value), "state": state})
 print(f"ONNX differs from the host by at most {np.abs(exported.ravel() - expected).max():.1e}")
 
 stream = Stream(forecaster)
-for value in history:
-    stream.update(value)
+stream.extend(history)
 streamed = stream.forecast()["forecast"].to_numpy()
 stream.save("stream.npz")
 

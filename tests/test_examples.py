@@ -57,7 +57,7 @@ def test_insight_finds_the_planted_spikes(run):
     names = run("insight")
     doubted = names["insights"]["koss"]["filter"].dropna().nsmallest(3, "gain")
     assert set(doubted["time"]) == set(names["hours"][[1030, 1095, 1170]])
-    assert sum(map(is_png, Path().glob("*.png"))) == 9
+    assert sum(map(is_png, Path().glob("*.png"))) == 13
 
 
 def test_deploy(run):

@@ -51,7 +51,7 @@ class Frozen(Standalone):
     """Holds the forecaster's scalers, and a copy of the adapter for its embeddings and its loss."""
 
     def __init__(self, forecaster: Any, model: Any, layout: Layout, rows: list[int]) -> None:
-        super().__init__(model.network.for_export(), layout, torch.float32)
+        super().__init__(model.network.for_export(), layout, torch.float32, model.reads_all)
         model = _frozen_copy(model)
         model.network = self.network
         for module in model.modules():
@@ -102,13 +102,22 @@ class Frozen(Standalone):
         x = output if isinstance(output, Tensor) else torch.stack(list(output), -1)
         return (x[..., None] if x.ndim == 3 else x.flatten(3)).transpose(1, 2)
 
-    def outputs(self, forecast: Forecast) -> Tensor:
+    def _output(self, forecast: Forecast) -> Any:
         loss = self._model[0].loss
         output = loss.domain_map(to_output(forecast, loss))
         if loss.is_distribution_output:
             frame = distribution_frame(forecast.location.mT, forecast.unit.mT, loss, is_mean=True)
             output = loss.scale_decouple(output, *frame)
-        return self.unscale(self._by_series(output))
+        return output
+
+    def outputs(self, forecast: Forecast) -> Tensor:
+        return self.unscale(self._by_series(self._output(forecast)))
+
+    def draws(self, forecast: Forecast, count: int) -> Tensor | None:
+        loss = self._model[0].loss
+        if not loss.is_distribution_output:
+            return None
+        return loss.sample(self._output(forecast), count)[0].transpose(1, 2)
 
 
 class FrozenWithScaler(Frozen):

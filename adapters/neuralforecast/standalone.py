@@ -9,11 +9,12 @@ import torch
 from coreforecast.grouped_array import GroupedArray
 from neuralforecast.tsdataset import TimeSeriesDataset
 from torch.nn.functional import pad
+from utilsforecast import processing
 
 from koss_plugins.adapters.neuralforecast.base import NeuralForecastAdapter
 from koss_plugins.adapters.neuralforecast.frozen import Frozen, FrozenWithScaler
 from koss_plugins.adapters.neuralforecast.outputs import is_implicit
-from koss_plugins.adapters.standalone import Fitted, History, Inputs, Layout, Standalone
+from koss_plugins.adapters.standalone import Fitted, History, Inputs, Layout, Outlook, Standalone
 from koss_plugins.networks.filtering import FilterNetwork
 
 _MASK = "available_mask"
@@ -114,6 +115,30 @@ class HostFitted(Fitted):
                 ]
             inputs = Inputs(values[:, dataset.y_idx], past, future, static)
             found.append(History(model, names, axis, inputs))
+        return found
+
+    def outlooks(
+        self, data: Any = None, static_df: Any = None, futr_df: Any = None
+    ) -> list[Outlook]:
+        host, histories = self.forecaster, self.histories(data, static_df)
+        keys, horizon = [host.id_col, host.time_col], self.model.h
+        rows, names = host.make_future_dataframe(data, horizon), histories[0].model.layout.future
+        if names and futr_df is None:
+            raise ValueError(f"pass futr_df, with the coming values of {names}")
+        if names:
+            expected = len(rows)
+            rows = processing.join(rows, host._encode_categoricals(futr_df), keys)
+            if len(rows) != expected:
+                raise ValueError("futr_df must have each row of make_future_dataframe(), once")
+        times = _times_like(processing.to_numpy(rows[keys[1:]])[:, 0], rows[host.time_col])
+        values = torch.tensor(processing.to_numpy(rows[names]).astype("f4")) if names else None
+        ids = pd.Index(rows[host.id_col].to_list()[::horizon])
+        found = []
+        for history in histories:
+            own = horizon * ids.get_indexer(history.names)[:, None] + np.arange(horizon)
+            found.append(
+                Outlook(history, times[own[0]], values if values is None else values[own].mT)
+            )
         return found
 
 

@@ -1,41 +1,15 @@
-"""The one call that gathers every table."""
+"""What a fitted model learned, and how well it forecasts."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import pandas as pd
 import torch
 
 from koss_plugins.adapters.standalone import History, open_fitted
 from koss_plugins.insight import koss, timepro
 from koss_plugins.insight.diagnosis import diagnose
-from koss_plugins.insight.plots import PLOTS
+from koss_plugins.insight.tables import Insight, known_series
 from koss_plugins.networks import KOSSNetwork
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-
-class Insight(dict[str, pd.DataFrame]):
-    """Tables by name. docs/insight.md gives their columns."""
-
-    def plot(self, name: str, series: Sequence[Any] | None = None) -> "Figure":
-        """The plot of one table, or of its rows for `series`."""
-        if name not in self:
-            raise KeyError(f"there is no table {name!r}; there are {list(self)}")
-        table = self[name]
-        for column in (
-            table.columns.intersection(["series", "source"]) if series is not None else ()
-        ):
-            table = table[table[column].isin(_known(series, table[column].unique()))]
-        return PLOTS[name](table)
-
-
-def _known(series: Any, names: Any) -> list[Any]:
-    asked, present = [series] if isinstance(series, str | int) else list(series), set(names)
-    if unknown := [name for name in asked if name not in present]:
-        raise ValueError(f"there are no series {unknown}; some that there are: {list(names)[:5]}")
-    return asked
 
 
 @torch.no_grad()
@@ -48,10 +22,10 @@ def describe(
     held_out: int | None = None,
     **covariates: Any,
 ) -> Insight:
-    """Look inside a fitted model.
+    """Look inside a fitted model, and judge its forecasts.
 
     KOSS gives the tables "filter" and "spectrum". TimePro gives "correlation" and "lag_weights",
-    each also "_over_time". Both give "diagnosis".
+    each also "_over_time". Both give "skill" and "diagnosis".
 
     Args:
         model: A fitted `KOSSModel` or `TimeProModel`, or a fitted `NeuralForecast`.
@@ -65,10 +39,10 @@ def describe(
     fitted = open_fitted(model, name)
     histories: list[History] = fitted.histories(data, **covariates)
     names = [each for history in histories for each in history.names]
-    chosen = set(names if series is None else _known(series, names))
+    chosen = known_series(series, names)
     histories = [history for history in histories if chosen.intersection(history.names)]
     histories[0].model.check_is_current()
     is_koss = isinstance(histories[0].model.network, KOSSNetwork)
     tables = (koss if is_koss else timepro).tables(histories, chosen)
     held_out = fitted.held_out if held_out is None else held_out
-    return Insight(tables, diagnosis=diagnose(histories, fitted, held_out))
+    return Insight(tables | diagnose(histories, fitted, held_out))

@@ -8,7 +8,7 @@ import narwhals as nw
 import numpy as np
 import pandas as pd
 
-from koss_plugins.insight.describing import Insight
+from koss_plugins.insight.tables import Insight
 
 _THIRDS = ("first", "middle", "last")
 _NOT_A_POINT_FORECAST = re.compile(r".*(-(lo|hi)-[\d.]+|_ql[\d.]+)")
@@ -33,6 +33,19 @@ def _from_frame(frame: Any, id_col: str, time_col: str, target_col: str) -> pd.D
     )
 
 
+def _medians(given: pd.Index, components: pd.Index) -> np.ndarray:
+    """Where each component's point forecast lies: it is the median of quantile forecasts."""
+    found = given.get_indexer([f"{name}_q0.500" for name in components])
+    if (found >= 0).all():
+        return found
+    if len(given) != len(components):
+        raise ValueError(
+            f"the forecasts have the components {list(given)[:10]}, which are neither the series' "
+            "nor their quantiles with the median; pass point forecasts, quantiles or samples"
+        )
+    return np.arange(len(components))
+
+
 def _from_darts(forecasts: Any, truth: Any) -> pd.DataFrame:
     many = isinstance(truth, Sequence)
     parts = []
@@ -41,9 +54,8 @@ def _from_darts(forecasts: Any, truth: Any) -> pd.DataFrame:
         if not isinstance(windows, Sequence) or not len(windows):
             raise ValueError("pass what historical_forecasts gives with last_points_only=False")
         names = [f"{name} of series {position}" if many else name for name in series.components]
-        if windows[0].n_components != len(names):
-            raise ValueError("the forecasts have other components than the series; pass samples")
-        predicted = np.stack([np.median(window.all_values(copy=False), -1) for window in windows])
+        columns = _medians(windows[0].components, series.components)
+        predicted = np.stack([np.median(x.all_values(copy=False)[:, columns], -1) for x in windows])
         times = windows[0].time_index.append([window.time_index for window in windows[1:]])
         actual = series.to_dataframe().reindex(times).to_numpy().reshape(predicted.shape)
         axes = [range(len(windows)), range(1, predicted.shape[1] + 1), names]
@@ -66,8 +78,11 @@ def horizon_errors(
     Args:
         backtest: A frame from `cross_validation`, or what `historical_forecasts` gives with
             `last_points_only=False`. Targets that are NaN, or whose `available_mask` is 0, are
-            left out.
+            left out. Of quantiles or samples, the median is scored.
         series: With Darts, the series that were forecast.
+        id_col: The frame's column that names the series.
+        time_col: Its column of times.
+        target_col: Its column of actual values.
     """
     if series is not None:
         rows = _from_darts(backtest, series)

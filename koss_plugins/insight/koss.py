@@ -35,7 +35,7 @@ def _spectrum_table(histories: list[History]) -> pd.DataFrame:
     for history in histories[:_SPECTRUM_WINDOWS]:
         steps = len(history.times)
         most = max(1, min(_SPECTRUM_WINDOWS, steps) // (len(histories) * len(history.names)))
-        y = history.windows(spaced(min(size, steps), steps, most))[0].y[..., -size:]
+        y = history.windows(spaced(min(size, steps), steps, most)).y[..., -size:]
         tapered = standardise(y, ~y.isnan()).values * torch.hann_window(size)
         power += torch.fft.rfft(tapered).abs().square().sum((0, 1))
 

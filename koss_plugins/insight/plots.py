@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.cluster import hierarchy
 
 from koss_plugins._figures import literal, new_figure
+from koss_plugins.insight.summaries import distrusted, errors_by_third
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,19 +34,79 @@ def _short_dates(axes: Any, times: pd.Series) -> None:
         axes.xaxis.set_major_formatter(ConciseDateFormatter(locator, tz=times.dt.tz))
 
 
+def _first_series(table: pd.DataFrame) -> dict[Any, pd.DataFrame]:
+    names = table["series"].unique()[:_MOST_PANELS]
+    return {name: table[table["series"] == name] for name in names}
+
+
+def _finished(figure: "Figure", legend: Any, table: pd.DataFrame) -> "Figure":
+    """With the legend of the axes `legend`, and a note on the series that were left out."""
+    figure.legend(*legend.get_legend_handles_labels(), loc="outside upper right", ncols=7)
+    if (count := table["series"].nunique()) > _MOST_PANELS:
+        figure.supxlabel(f"{_MOST_PANELS} of {count:,} series; pick others with series=", size=9)
+    return figure
+
+
+def _mark_distrusted(axes: Any, rows: pd.DataFrame) -> None:
+    marked = distrusted(rows)
+    axes.plot(marked["time"], marked["observed"], "o", mfc="none", color="C3", label="distrusted")
+
+
+def _fan(table: pd.DataFrame) -> "Figure":
+    shown = _first_series(table)
+    figure = new_figure(10, 0.6 + 2.8 * len(shown))
+    grid = figure.subplots(len(shown), squeeze=False)[:, 0]
+    levels = sorted(float(name[1:]) for name in table.filter(regex="^q"))
+    for (name, rows), axes in zip(shown.items(), grid, strict=True):
+        coming = rows[rows["forecast"].notna()]
+        axes.plot(rows["time"], rows["observed"], ".-", color="0.3", ms=3, lw=1, label="observed")
+        _mark_distrusted(axes, rows)
+        axes.plot(coming["time"], coming["forecast"], ".-", color="C0", ms=3, label="forecast")
+        for at in range(bands := len(levels) // 2):
+            low, high = levels[at], levels[-1 - at]
+            band = coming["time"], coming[f"q{low:g}"], coming[f"q{high:g}"]
+            axes.fill_between(*band, color=_blue((1 + at) / (1 + bands)), label=f"{high - low:.0%}")
+        axes.set_title(literal(name), loc="left")
+        _short_dates(axes, rows["time"])
+    return _finished(figure, grid[0], table)
+
+
+def _blue(depth: float) -> tuple[float, float, float]:
+    return 1 - 0.6 * depth, 1 - 0.35 * depth, 1 - 0.15 * depth
+
+
+def _parts(table: pd.DataFrame) -> "Figure":
+    """The parts of a series share one scale, so that their sizes can be compared."""
+    shown, moves = _first_series(table), table.columns.drop(["series", "time", "forecast", "level"])
+    largest = table[moves].abs().mean().drop("other").nlargest(_MOST_LINES).index
+    moves, rest = moves[moves.isin(largest)], moves[~moves.isin(largest)]
+    figure = new_figure(max(7, 4.2 * len(shown)), 3.6 + 1.1 * len(moves))
+    sizes = {"height_ratios": [2, *[1] * (1 + len(moves))], "sharex": "col", "squeeze": False}
+    grid = figure.subplots(2 + len(moves), len(shown), **sizes)  # type: ignore[call-overload]
+    for (name, rows), (top, *below) in zip(shown.items(), grid.T, strict=True):
+        top.plot(rows["time"], rows["forecast"], ".-", markersize=3, label="forecast")
+        top.plot(rows["time"], rows["level"], "--", color="0.4", label="level")
+        top.set_title(literal(name), loc="left")
+        columns = {**rows[moves], "other": rows[rest].sum(axis=1)}
+        for (part, values), axes in zip(columns.items(), below, strict=True):
+            axes.axhline(0, color="0.7", linewidth=0.8)
+            axes.plot(rows["time"], values, ".-", color="C1", markersize=3)
+            axes.set_title(literal(part), loc="left", size=9, pad=3)
+            if axes is not below[0]:
+                axes.sharey(below[0])
+        _short_dates(below[-1], rows["time"])
+    return _finished(figure, grid[0, 0], table)
+
+
 def _filter(table: pd.DataFrame) -> "Figure":
-    names = table["series"].unique()
-    shown = names[:_MOST_PANELS]
+    shown = _first_series(table)
     figure = new_figure(10, 0.3 + 3.6 * len(shown))
     grid = figure.subplots(2 * len(shown), height_ratios=[2.2, 1] * len(shown)).reshape(-1, 2)
-    for name, (top, bottom) in zip(shown, grid, strict=True):
-        rows = table[table["series"] == name].tail(_MOST_POINTS)
-        doubted = rows[(rows["gain"] < 0.5) & rows["observed"].notna()]
+    for (name, every), (top, bottom) in zip(shown.items(), grid, strict=True):
+        rows = every.tail(_MOST_POINTS)
         top.plot(rows["time"], rows["observed"], ".", color="0.55", markersize=4, label="observed")
         top.plot(rows["time"], rows["filtered"], linewidth=1.2, label="filtered")
-        top.plot(
-            doubted["time"], doubted["observed"], "o", mfc="none", color="C3", label="distrusted"
-        )
+        _mark_distrusted(top, rows)
         gaps = {"where": rows["observed"].isna(), "transform": top.get_xaxis_transform()}
         top.fill_between(rows["time"], 0, 1, **gaps, color="C1", alpha=0.15, lw=0, label="missing")
         top.set_title(literal(name), loc="left")
@@ -58,10 +119,7 @@ def _filter(table: pd.DataFrame) -> "Figure":
         gain.set_ylabel("gain", color="C2")
         gain.set_ylim(-0.05, 1.05)
         _short_dates(bottom, rows["time"])
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper right", ncols=4)
-    if len(names) > len(shown):
-        figure.supxlabel(f"{len(shown)} of {len(names)} series; pick others with series=", size=9)
-    return figure
+    return _finished(figure, grid[0, 0], table)
 
 
 def _spectrum(table: pd.DataFrame) -> "Figure":
@@ -137,9 +195,7 @@ def _lag_weights_over_time(table: pd.DataFrame) -> "Figure":
 
 
 def _horizon(table: pd.DataFrame) -> "Figure":
-    totals = table.assign(total=table["mae"] * table["count"])
-    sums = totals.groupby(["third", "model"], observed=True)[["total", "count"]].sum()
-    errors = (sums["total"] / sums["count"]).unstack()
+    errors = errors_by_third(table)
     figure = new_figure(7, 3.6)
     axes, width = figure.subplots(), 0.8 / errors.shape[1]
     at = np.arange(len(errors))
@@ -154,12 +210,27 @@ def _horizon(table: pd.DataFrame) -> "Figure":
     return figure
 
 
+def _skill(table: pd.DataFrame) -> "Figure":
+    figure = new_figure(9, 1.4 + 0.45 * len(table))
+    axes = figure.subplots()
+    axes.barh(table["measure"], table["value"].clip(-1, 1).fillna(0), color=_blue(0.7))
+    axes.plot(table["benchmark"], table["measure"], "k|", markersize=22, markeredgewidth=2)
+    findings = axes.secondary_yaxis("right")
+    findings.set_ticks(range(len(table)), table["finding"].replace("", "not measured"), size=9)
+    axes.xaxis.set_major_formatter("{x:.0%}")
+    axes.set(xlim=(min(0, table["value"].clip(-1).min()) - 0.05, 1), xlabel="| marks the benchmark")
+    axes.invert_yaxis()
+    return figure
+
+
 def _diagnosis(table: pd.DataFrame) -> "Figure":
     figure = new_figure(9, 1 + 0.5 * len(table))
     axes = figure.subplots()
     sizes = (table["measure"] / table["limit"]).clip(0, 2).fillna(0)
     bars = axes.barh(table["sign"], sizes, color=np.where(table["found"], "C3", "0.7"))
-    notes = table["advice"].where(table["measure"].notna(), "not measured")
+    measures = table["measure"].map("{:.2f}".format) + table["limit"].map(", limit {:g}".format)
+    notes = table["advice"].where(table["found"], "fine: " + measures)
+    notes = notes.where(table["measure"].notna(), "not measured")
     axes.bar_label(bars, [textwrap.fill(note, 55) for note in notes], padding=6, fontsize=8)
     axes.axvline(1, color="k", linewidth=0.8)
     axes.set_xticks([0, 1, 2], ["0", "limit", "twice or more"])
@@ -169,6 +240,9 @@ def _diagnosis(table: pd.DataFrame) -> "Figure":
 
 
 PLOTS: dict[str, Callable[[pd.DataFrame], "Figure"]] = {
+    "parts": _parts,
+    "fan": _fan,
+    "skill": _skill,
     "filter": _filter,
     "spectrum": _spectrum,
     "correlation": _correlation,

@@ -38,7 +38,7 @@ def weights_at(history: History, ends: Tensor, picked: list[int]) -> dict[str, T
     found: dict[str, list[Tensor]] = {"correlation": [], "lag_weights": []}
     length = min(model.layout.input_size, int(ends.max()))
     for part in ends.split(max(1, _STEPS_AT_ONCE // (length * len(history.names)))):
-        rows = Rows.of(model.window(history.windows(part)[0]))
+        rows = Rows.of(model.window(history.windows(part)))
         with inputs_of(mixings) as mixed, inputs_of(branches) as lagged:
             network.run_blocks(rows)
         S = [_correlation(*pair, picked) for pair in zip(mixings, mixed, strict=True)]

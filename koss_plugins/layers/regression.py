@@ -39,6 +39,10 @@ class Effects(NamedTuple):
         offset = (own * mean).sum(-1, keepdim=True)
         return ((self.pooled + own) * terms).sum(-1, keepdim=True) - offset
 
+    def of_each(self, terms: Float[Tensor, "batch *steps terms"], ahead: Ahead) -> Tensor:
+        """What each term adds at the steps ahead."""
+        return (self.pooled + ahead.latest(self.own)) * terms
+
     def split(self, effect: Tensor) -> tuple[Tensor, Tensor]:
         """What to add, and what to multiply by."""
         factor = (effect * self.multiply).clamp(-_LARGEST_LOG_EFFECT, _LARGEST_LOG_EFFECT).exp()

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from koss_plugins._shapes import Float
+from koss_plugins.layers.decoder import Decoded
 from koss_plugins.layers.filters import Ahead
 from koss_plugins.layers.innovations import squash
 from koss_plugins.layers.normalisation import standardise
+from koss_plugins.layers.quantiles import SCORES
 from koss_plugins.layers.regression import Effects, Regression
 from koss_plugins.layers.time_axis import Timeline, Trail
 from koss_plugins.networks.rows import Rows
@@ -80,6 +82,12 @@ class Timed(NamedTuple):
             found.append(values * self.persistence ** (source - known))
         return torch.cat(found, -1)
 
+    def uncertainty(self, ahead: Ahead) -> Float[Tensor, "*steps features"]:
+        """The standard deviation of each covariate at the steps ahead, about what `at` gives."""
+        unknown = (ahead.steps[..., None] - self.delays).clamp(min=0)
+        deviation = (1 - self.persistence ** (2 * unknown)).sqrt()
+        return pad(deviation, (0 if self.future is None else self.future.now.shape[-1], 0))
+
 
 class Drivers(nn.Module):
     delays: Tensor
@@ -138,11 +146,28 @@ class Drivers(nn.Module):
         shift, factor = effects.split(effects.of(terms))
         return (rows.values - shift) / factor, effects
 
-    def coming(self, effects: Effects, timed: Timed, ahead: Ahead) -> tuple[Tensor, Tensor]:
-        """What the regression adds to the steps ahead, and multiplies them by."""
+    def with_effects(
+        self, decoded: Decoded, effects: Effects, timed: Timed, ahead: Ahead
+    ) -> Decoded:
+        """A forecast of the series without the regression's effects, with those that are coming.
+
+        Past its delay a past covariate is itself unknown, which widens the quantiles.
+        """
         assert self.regression is not None
-        z = timed.at(ahead.origins + ahead.steps, ahead)
-        return effects.split(effects.of(self.regression.terms(z), ahead))
+        terms, z = self.regression.terms, timed.at(ahead.origins + ahead.steps, ahead)
+        shift, factor = effects.split(effects.of(terms(z), ahead))
+        median = decoded.median * factor + shift
+        deviations, unit = decoded.deviations * factor, decoded.unit * factor
+        if timed.past is not None:
+            apart = timed.uncertainty(ahead)
+            by_term = effects.of_each(terms(z + apart) - terms(z - apart), ahead) / 2
+            by_feature = by_term.unflatten(-1, (-1, z.shape[-1])).sum(-2)
+            doubt = by_feature.norm(dim=-1, keepdim=True)
+            doubt = doubt * torch.where(effects.multiply, median.detach().abs(), 1).to(doubt)
+            size, scores = unit.detach() + doubt, doubt.new_tensor(SCORES)
+            squares = (deviations / size).square() + (scores * doubt / size).square()
+            deviations, unit = size * scores.sign() * (squares + 1e-30).sqrt(), unit.maximum(doubt)
+        return Decoded(median, deviations, decoded.hidden, unit)
 
     def forward(
         self, timed: Timed, static: Tensor | None, ahead: Ahead, periods: Sequence[int]

@@ -58,6 +58,14 @@ def estimates(network: FilterNetwork, window: Window) -> Estimates:
     return _combined(window, expected, found[..., 2])
 
 
+def latest_gains(
+    network: FilterNetwork, window: Window, steps: int
+) -> Float[Tensor, "batch series steps"]:
+    """Of the last so many steps, or all if there are fewer."""
+    origins = range(window.mask.shape[-1])[-steps:]
+    return network.sweep(window, Origins(origins, 0), _gain)[..., 0] * window.mask[..., -steps:]
+
+
 def update(network: FilterNetwork, window: Window, state: State) -> Estimates:
     """Move `state` on by a window of one step, whose future holds one step more."""
     before = window.stretch(0, 0)

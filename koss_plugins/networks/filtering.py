@@ -321,16 +321,15 @@ class FilterNetwork(ScanningNetwork):
         decoded = self.decode(scan.scanned, ahead, elapsed, driven)
         has_direction = count > 1
         decoded = decoded._replace(median=decoded.median * has_direction)
-        median, deviations, hidden, unit = self.flat(decoded, varied == 0, -series.zero)
-        if move is not None:
-            median = median + move * unit
+        decoded = self.flat(decoded, varied == 0, -series.zero)
+        median = decoded.median if move is None else decoded.median + move * decoded.unit
         if scan.believed is not None:
             median = self._in_true_time(median, scan.believed, ahead, elapsed)
 
-        median = median + first[:, None]
+        decoded = decoded._replace(median=median + first[:, None])
         if self.drivers is not None and effects is not None and recent.timed is not None:
-            shift, factor = self.drivers.coming(effects, recent.timed, ahead)
-            median, deviations, unit = median * factor + shift, deviations * factor, unit * factor
+            decoded = self.drivers.with_effects(decoded, effects, recent.timed, ahead)
+        median, deviations, hidden, unit = decoded
         limits = self.bounds(scan.breaches, count, ahead)
         found = Distribution(median, deviations, limits, hidden, unit, count > 0)
         if not self.uses_window_map:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from neuralforecast.losses.pytorch import MQLoss
 
 from koss_plugins import KOSS, KOSSModel, TimePro
 from koss_plugins.insight import describe
@@ -53,19 +54,18 @@ def unchecked(monkeypatch):
 
 
 @pytest.mark.usefixtures("unchecked")
-def test_a_long_fit_on_a_short_series_rings_and_overfits():
+def test_a_long_fit_on_a_short_series_overfits():
     y, settings = wave(24.0, 0.5, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.02}
     settings |= {"cls": TimePro, "lags": 48}
     signs, error = diagnosed(y, max_steps=200, **settings)
-    assert all("Lower max_steps" in signs[sign] for sign in ("ringing", "overfitting"))
+    assert "Lower max_steps" in signs["overfitting"]
     signs, mended = diagnosed(y, max_steps=0, **settings)
     assert signs == {}
     assert mended < 0.92 * error
 
 
-@pytest.mark.usefixtures("unchecked")
 def test_a_high_rate_makes_the_loss_spike():
-    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=1.0, max_steps=100)
+    signs, error = diagnosed(wave(24.0, 0.2), learning_rate=0.3, max_steps=100)
     assert "Lower learning_rate" in signs["unstable loss"]
     signs, mended = diagnosed(wave(24.0, 0.2), learning_rate=0.005, max_steps=100)
     assert signs == {}
@@ -79,6 +79,33 @@ def test_a_window_shorter_than_the_period_gives_a_flat_forecast():
     signs, mended = diagnosed(y, held_out=240, input_size=240)
     assert signs == {}
     assert mended < error / 2
+
+
+def test_it_reports_the_coverage_and_the_gains_of_a_backtest():
+    """The noise grows at the very end, where no forecast could have known of it."""
+    y = wave(24.0, 0.1)
+    y[:, 876:] += 0.5 * np.random.default_rng(2).normal(size=(3, 24))
+    frame, settings = long_frame(y=y), {"h": 24, "input_size": None, "loss": MQLoss(level=[80])}
+    forecaster = fit(frame.query("ds < 870"), max_steps=0, **settings)
+    insight = describe(forecaster, frame, held_out=30)
+    rows = forecaster.cross_validation(frame, n_windows=7, use_fitted=True)
+    coverage = rows["y"].between(rows["forecast-lo-80"], rows["forecast-hi-80"]).mean()
+    naive = rows.assign(forecast=y[rows["unique_id"], rows["ds"] - 24])
+    gain = 1 - mae(rows, "forecast-median") / mae(naive)
+    np.testing.assert_allclose(insight["skill"]["value"], [coverage, gain, 0], atol=0.005)
+    assert insight["diagnosis"].query("found")["sign"].tolist() == ["narrow intervals"]
+    finding = f"The 80% interval covers {coverage:.0%}."
+    assert finding in " ".join(str(insight).split())
+    assert finding in drawn_text(insight.plot("skill"))
+    assert any(text.startswith(finding) for text in drawn_text(insight.plot("diagnosis")))
+
+
+def test_data_that_is_too_short_to_judge_says_so():
+    insight = describe(fit(long_frame(y=wave(24.0, 0.1)[:, :9]), max_steps=0))
+    assert "too short" in str(insight)
+    assert not insight["diagnosis"]["found"].any()
+    for name in insight:
+        assert drawn_text(insight.plot(name))
 
 
 def test_darts_tells_what_was_held_out_and_gets_its_own_names():

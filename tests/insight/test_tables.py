@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from darts.utils.likelihood_models import QuantileRegression
 from matplotlib.text import Text
 from neuralforecast import NeuralForecast
 
@@ -163,3 +164,15 @@ def test_error_by_thirds_of_a_darts_backtest():
     assert many["horizon"]["series"].iloc[-1] == "c of series 1"
     with pytest.raises(ValueError, match="last_points_only=False"):
         horizon_errors(series, series)
+
+
+def test_a_darts_backtest_of_quantiles_is_scored_by_its_median():
+    series, likelihood = in_darts.waves(), QuantileRegression([0.1, 0.5, 0.9])
+    fitted = in_darts.model(KOSSModel, likelihood=likelihood, max_steps=0).fit(series)
+    found = in_darts.backtest(fitted, series, 12, predict_likelihood_parameters=True)
+    medians = [x[[f"{name}_q0.500" for name in "abc"]] for x in found]
+    insight = horizon_errors(found, series)
+    assert insight["horizon"]["mae"].mean() == pytest.approx(in_darts.mae(medians, series))
+    assert "mean absolute error by third" in str(insight)
+    with pytest.raises(ValueError, match="neither the series' nor their quantiles"):
+        horizon_errors([x[list(x.components[:4])] for x in found], series)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from neuralforecast.losses.pytorch import MQLoss
 
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
 from tests.signals import H
@@ -24,6 +25,22 @@ def test_a_future_covariate_of_any_scale(cls, shift, scale):
 def test_a_historic_covariate(cls):
     frame = long_frame(y=np.roll(noise(), H, axis=1), leader=noise())
     assert mae(backtest(frame, cls, hist_exog_list=["leader"], **TRAINED)) < 0.4
+
+
+@pytest.mark.parametrize("level", [0, 50], ids=["adding", "multiplying"])
+def test_intervals_widen_where_a_historic_covariate_is_no_longer_known(cls, level):
+    effect = np.roll(noise(), 3, axis=1) + 0.05 * noise(seed=1)
+    frame = long_frame(y=level * np.exp(effect / 5) if level else effect, leader=noise())
+    settings = {"hist_exog_list": ["leader"], "loss": MQLoss(level=[80]), "input_size": None}
+    found = backtest(frame, cls, held_out=100, max_steps=0, **settings)
+    low, high, is_known = (
+        found["forecast-lo-80"],
+        found["forecast-hi-80"],
+        found.eval("ds - cutoff <= 3"),
+    )
+    widths = (high - low).groupby(is_known).mean()
+    assert widths[True] < widths[False] / 5
+    assert found["y"].between(low, high).groupby(is_known).mean().between(0.7, 0.9).all()
 
 
 def test_a_categorical_covariate(cls):
