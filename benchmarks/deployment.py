@@ -1,4 +1,4 @@
-"""The latency of exported models and of a stream.
+"""The latency of a stream and of exported models, beside the host's own `predict`.
 
 python -m benchmarks.deployment --data FOLDER
 """
@@ -12,76 +12,83 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import torch
-from darts import TimeSeries
 from neuralforecast import NeuralForecast
 
-import koss_plugins
-from benchmarks.data import TASKS, load
-from benchmarks.measure import markdown, seconds
+from benchmarks.data import TASKS, Dataset, load
+from benchmarks.measure import Step, markdown, seconds
 from benchmarks.models import build, silence_hosts
 from benchmarks.results import options_parser
-from koss_plugins.adapters.standalone import Inputs, open_fitted
 from koss_plugins.deploy import Stream, export
 
+STEPS, WIDTHS = 3072, {"KOSS": 1, "TimePro": 7}
 
-def latencies(name: str, dataset: Any, folder: Path) -> list[str]:
-    """Milliseconds for one window: of one series for KOSS, and of seven for TimePro."""
-    task, width = TASKS["ETTh1"], 1 if name == "KOSS" else 7
-    dataset = dataclasses.replace(dataset, clean=dataset.clean[:1000, :width])
-    forecaster = NeuralForecast([build(name, task, dataset, 1, max_steps=5)], freq=1)
+
+def fitted(name: str, dataset: Dataset, **settings: Any) -> tuple[NeuralForecast, np.ndarray]:
+    """With the values as (series, time)."""
+    dataset = dataclasses.replace(dataset, clean=dataset.clean[:STEPS, : WIDTHS[name]])
+    forecaster = NeuralForecast([build(name, TASKS["ETTh1"], dataset, 1, **settings)], freq=1)
     forecaster.fit(dataset.frame())
-    series = TimeSeries.from_values(dataset.clean.astype(np.float32))
-    in_darts = getattr(koss_plugins, f"{name}Model")(task.input_size, task.horizon, max_steps=5)
-    in_darts.fit(series, verbose=False)
-    for suffix in (".onnx", ".pt2", ".pt"):
-        export(forecaster, folder / f"model{suffix}")
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(folder / "model.onnx", settings)
-    program = torch.export.load(folder / "model.pt2").module()
-    script = torch.jit.load(folder / "model.pt")
-    kernels, reference = (open_fitted(forecaster).standalone() for _ in range(2))
-    for module in reference.modules():
-        module.backend = "reference"
-    y = torch.tensor(series.values()[-task.input_size :].T)[None]
-    window = kernels.window(Inputs(y))
-    with torch.no_grad():
-        times = seconds(
-            lambda: session.run(None, {"y": y.numpy()}),
-            lambda: script(y),
-            lambda: program(y),
-            lambda: reference.network(window),
-            lambda: kernels.network(window),
-            forecaster.predict,
-            lambda: in_darts.predict(task.horizon, verbose=False),
-        )
-    return [name, *(f"{1e3 * taken:.2f}" for taken in times)]
+    return forecaster, dataset.clean.T.astype(np.float32)
 
 
-def streaming(dataset: Any, lookback: int | None) -> list[str]:
-    """Milliseconds for a stream whose window is full."""
-    dataset = dataclasses.replace(dataset, clean=dataset.clean[:3072, :1])
-    model = build("KOSS", TASKS["ETTh1"], dataset, 1, input_size=lookback, max_steps=0)
-    forecaster = NeuralForecast([model], freq=1)
-    forecaster.fit(dataset.frame())
-    stream, values = Stream(forecaster), itertools.cycle(dataset.clean[:, 0])
-    for _ in range(model.input_size):
-        stream.update(next(values))
-    times = seconds(lambda: stream.update(next(values)), stream.forecast, forecaster.predict)
-    return [str(model.input_size), *(f"{1e3 * taken:.1f}" for taken in times)]
+def streaming(forecaster: NeuralForecast, values: np.ndarray, history: int) -> Step:
+    """An update and a forecast, after so many values."""
+    stream = Stream(forecaster, series=list(range(len(values))))
+    stream.extend(values[:, np.arange(history) % values.shape[1]])
+    coming = itertools.cycle(values.T)
+    return lambda: (stream.update(next(coming)), stream.forecast())
+
+
+def exported(forecaster: NeuralForecast, values: np.ndarray, form: Any, path: Path) -> Step:
+    layout = export(forecaster, path, form=form)
+    inputs = {"y": values[None, :, -layout.input_size :].copy()}
+    if form == "step":
+        stream = Stream(forecaster, series=list(range(len(values))))
+        stream.extend(values[:, :-1])
+        inputs["state"] = stream.state[None]
+    if path.suffix == ".onnx":
+        settings = onnxruntime.SessionOptions()
+        settings.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(path, settings)
+        return lambda: session.run(None, inputs)
+    module = torch.jit.load(path) if path.suffix == ".pt" else torch.export.load(path).module()
+    tensors = [torch.from_numpy(x) for x in inputs.values()]
+    return torch.no_grad()(lambda: module(*tensors))
+
+
+def compare(label: str, forecaster: NeuralForecast, steps: dict[str, Step]) -> list[list[str]]:
+    host, *times = seconds(forecaster.predict, *steps.values(), rounds=9)
+    return [
+        [label, name, f"{1e3 * taken:.2f}", f"{1e3 * host:.1f}", f"{host / taken:.1f}x"]
+        for name, taken in zip(steps, times, strict=True)
+    ]
 
 
 def main() -> None:
-    options = options_parser(__doc__, "deployment").parse_args()
+    parser = options_parser(__doc__, "deployment")
+    parser.add_argument("--models", nargs="+", default=list(WIDTHS), choices=WIDTHS)
+    parser.add_argument("--formats", nargs="*", default=[".onnx", ".pt2"])
+    options = parser.parse_args()
     torch.set_num_threads(options.threads)
     silence_hosts()
     dataset = load(options.data, TASKS["ETTh1"])
-    head = ["Lookback", "`update`, ms", "`forecast`, ms", "NeuralForecast's `predict`, ms"]
-    print(markdown([head, *(streaming(dataset, size) for size in (336, None))]), flush=True)
-    head = ["ms", "ONNX", "TorchScript", "torch.export", "eager reference", "eager kernels"]
+    rows = [["Model", "Call", "ms", "The host's `predict`, ms", "Speed over the host's"]]
     with tempfile.TemporaryDirectory() as folder:
-        rows = [latencies(name, dataset, Path(folder)) for name in ("KOSS", "TimePro")]
-    print(markdown([[*head, "NeuralForecast", "Darts"], *rows]))
+        for name, (lookback, form) in itertools.product(
+            options.models, ((None, "step"), (336, "window"))
+        ):
+            forecaster, values = fitted(name, dataset, input_size=lookback)
+            steps = {
+                f"Stream, after {count:,} values": streaming(forecaster, values, count)
+                for count in ((10, 10**6 // len(values)) if form == "step" else ())
+            }
+            for suffix in options.formats:
+                path = Path(folder, f"model{suffix}")
+                steps[f"The {form} form, `{suffix}`"] = exported(forecaster, values, form, path)
+            rows += compare(
+                name + (f", lookback {lookback}" if lookback else ""), forecaster, steps
+            )
+    print(markdown(rows))
 
 
 if __name__ == "__main__":
