@@ -34,7 +34,7 @@ class Carry(Timeline):
         if self._state is None:
             return like.new_zeros(like.shape[0], *shape)
         first = self._read[dtype]
-        self._read[dtype] += math.prod(shape)
+        self._read[dtype] += math.prod(map(int, shape))  # a trace has tensors for sizes
         return self._state[dtype][:, first : self._read[dtype]].unflatten(1, shape).to(like.dtype)
 
     def _remember(self, x: Tensor) -> None:

@@ -63,7 +63,7 @@ class Rows(NamedTuple):
         elif not is_recorded(mask):
             unused, is_ragged = int(start.min()), bool(start.min() < start.max())
 
-        def aligned(x: Any, blank: float = torch.nan) -> Any:
+        def aligned(x: Any) -> Any:
             if x is None:
                 return None
             x = x.flatten(0, 1)
@@ -71,12 +71,15 @@ class Rows(NamedTuple):
             if not is_ragged:
                 return x
             steps = start - unused + torch.arange(x.shape[1], device=x.device)
-            return at(x, steps).masked_fill((steps >= x.shape[1])[..., None], blank)
+            found, is_inside = at(x, steps), (steps < x.shape[1])[..., None]
+            if x.dtype == torch.bool:  # for which ONNX has no `where`
+                return found & is_inside
+            return torch.where(is_inside, found, torch.nan)
 
         def history(x: Tensor | None) -> Tensor | None:
             return None if x is None else torch.where(seen, aligned(x), torch.nan)
 
-        seen = aligned(window.mask, False)
+        seen = aligned(window.mask)
         values, dt = torch.where(seen, aligned(window.values), 0), window.dt
         if dt is not None and window.dt_ahead is not None:
             dt = torch.cat([dt, window.dt_ahead], -1)
