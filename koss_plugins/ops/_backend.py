@@ -12,7 +12,6 @@ Outputs past the op's results are private to the module, and have no entry in `g
 
 import functools
 import importlib
-import typing
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
@@ -20,6 +19,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from koss_plugins.ops._devices import announce, triton_fault
 
@@ -38,7 +38,13 @@ def is_exporting() -> bool:
 
 
 def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:
-    """The back end that runs an op on `x`. `beyond_triton` names a limit that the call is past."""
+    """The back end that runs an op.
+
+    Args:
+        backend: The one that was asked for.
+        x: The op's main input, whose device and precision decide.
+        beyond_triton: A limit of the Triton kernel that the call is past, in words, if any.
+    """
     if backend not in ("auto", "fastest", "reference", "numba", "triton"):
         raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
     if is_exporting() or x.numel() == 0:
@@ -61,7 +67,12 @@ def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:
 
 
 def padded(size: int, at_least: int = 1) -> int:
-    """The power of two that holds `size`, as Triton's blocks need."""
+    """The power of two that holds a size, as Triton's blocks need.
+
+    Args:
+        size: How many elements the block must hold.
+        at_least: The smallest block, itself a power of two.
+    """
     block = at_least
     while block < size:
         block *= 2
@@ -69,22 +80,41 @@ def padded(size: int, at_least: int = 1) -> int:
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
-    """States are never kept in half precision."""
+    """The precision of a state, which is never a half.
+
+    Args:
+        dtype: That of the inputs.
+    """
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def cast(tensors: Sequence[Any], dtype: torch.dtype) -> list[Any]:
-    """Each of `tensors` in `dtype`, None as it is. Even an idle `.to` shows at small sizes."""
+    """Tensors in one precision. Even an idle `.to` shows at small sizes.
+
+    Args:
+        tensors: Tensors, or None, which stays as it is.
+        dtype: The precision to give them.
+    """
     return [x if x is None or x.dtype == dtype else x.to(dtype) for x in tensors]
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    """An exported graph can't hold the switch, and doesn't need it."""
+    """A context with autocast off. An exported graph can't hold the switch, and doesn't need it.
+
+    Args:
+        x: A tensor on the device in question.
+    """
     return nullcontext() if is_exporting() else torch.autocast(x.device.type, enabled=False)
 
 
 def run_reference(reference: Callable[..., _Result], x: Tensor, *args: Any) -> _Result:
-    """Call `reference(x, *args)` out of autocast's reach."""
+    """Call `reference(x, *args)` out of autocast's reach.
+
+    Args:
+        reference: An op in plain PyTorch.
+        x: Its first argument, whose device counts.
+        *args: Its other arguments.
+    """
     with without_autocast(x):
         return reference(x, *args)
 
@@ -92,16 +122,39 @@ def run_reference(reference: Callable[..., _Result], x: Tensor, *args: Any) -> _
 def run_kernel(
     op: str, backend: str, inputs: Inputs, options: Sequence[int] = (), results: int = 1
 ) -> tuple[Tensor, ...]:
-    """Run the fused kernel of `op`, and return its `results` differentiable outputs."""
+    """Run the fused kernel of an op, and return its differentiable outputs.
+
+    Args:
+        op: The op's name, which is that of its package without the underscore.
+        backend: "numba" or "triton", from `resolve`.
+        inputs: The op's tensors. Results take the device of the first.
+        options: The op's integer options.
+        results: How many of the kernel's outputs are results.
+    """
     module = f"koss_plugins.ops._{op}.{_KERNEL_FILES[backend]}"
-    like = typing.cast(Tensor, inputs[0])
+    like: Any = inputs[0]
     if backend == "numba" and not like.is_cpu:
         inputs = [x if x is None else x.cpu() for x in inputs]
     elif backend == "triton" and like.dtype == torch.float64:
         inputs = [x.float() if x is not None and x.is_floating_point() else x for x in inputs]
     else:
+        return _apply(module, inputs, options, results)
+    return tuple(y.to(like) for y in _apply(module, inputs, options, results))
+
+
+def _apply(module: str, inputs: Inputs, options: Sequence[int], results: int) -> tuple[Tensor, ...]:
+    """`autograd.Function` takes longer than a small kernel, so only calls that need it pay."""
+    if torch.compiler.is_compiling() or _is_differentiated(inputs):
         return _Fused.apply(module, tuple(options), results, *inputs)
-    return tuple(y.to(like) for y in _Fused.apply(module, tuple(options), results, *inputs))
+    return tuple(_load(module).forward(inputs, options)[:results])
+
+
+def _is_differentiated(inputs: Inputs) -> bool:
+    if torch.is_grad_enabled():
+        for x in inputs:
+            if x is not None and x.requires_grad:
+                return True
+    return forward_ad._current_level >= 0  # `_Fused` refuses a tangent, which would else be lost
 
 
 @functools.cache

@@ -31,14 +31,26 @@ def _call_on_threads(share: Any, count: int) -> None:
 
 
 def run_in_parallel(kernel: Callable[..., None], items: int, work: int, *args: Any) -> None:
-    """Split `range(items)` over threads, calling `kernel(start, stop, *args)` on each part."""
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    count = min(threads, items)
-    worthwhile = count > 1 and work >= _MIN_PARALLEL_WORK and os.getpid() == _pool_owner
-    if not (worthwhile and _pool_lock.acquire(blocking=False)):
-        kernel(0, items, *args)
-        return
+    """Split `range(items)` over threads, calling `kernel(start, stop, *args)` on each part.
 
+    Args:
+        kernel: A function that releases the GIL.
+        items: How many independent pieces the work has.
+        work: About how many multiply-adds they hold in all. Little work stays on one thread.
+        *args: The kernel's other arguments.
+    """
+    if work >= _MIN_PARALLEL_WORK and items > 1 and os.getpid() == _pool_owner:
+        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+        if threads > 1 and _pool_lock.acquire(blocking=False):
+            try:
+                return _share_out(kernel, items, threads, args)
+            finally:
+                _pool_lock.release()
+    return kernel(0, items, *args)
+
+
+def _share_out(kernel: Callable[..., None], items: int, threads: int, args: Any) -> None:
+    count = min(threads, items)
     finished: list[int] = []
     errors: list[BaseException] = []
 
@@ -49,14 +61,11 @@ def run_in_parallel(kernel: Callable[..., None], items: int, work: int, *args: A
         except BaseException as error:  # ctypes would swallow it
             errors.append(error)
 
-    try:
-        kernel(0, 0, *args)  # compile here: a pool thread's stack can be too small for LLVM
-        torch_threads = torch.get_num_threads()
-        numba.set_num_threads(threads)
-        torch.set_num_threads(torch_threads)  # starting Numba's pool resets OpenMP's count
-        _call_on_threads(_Share(share), count)
-    finally:
-        _pool_lock.release()
+    kernel(0, 0, *args)  # compile here: a pool thread's stack can be too small for LLVM
+    torch_threads = torch.get_num_threads()
+    numba.set_num_threads(threads)
+    torch.set_num_threads(torch_threads)  # starting Numba's pool resets OpenMP's count
+    _call_on_threads(_Share(share), count)
     if len(finished) < count:
         # Only a signal can stop a share outside its `try`.
         raise errors[0] if errors else KeyboardInterrupt
