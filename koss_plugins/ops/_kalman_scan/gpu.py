@@ -6,7 +6,7 @@ replays a chunk at a time into scratch memory that is small enough to stay in th
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,9 +16,22 @@ from koss_plugins.ops._backend import padded
 from koss_plugins.ops._gpu import contiguous, expm1, launch, load, relu
 from koss_plugins.ops._weights import split_like
 
-_LANES = 16
 _CHUNK = 16
 _MAX_PROGRAMS = 4096  # bounds the scratch memory; fixed, so that sums don't depend on the GPU
+
+
+class Variant(NamedTuple):
+    """Choices at compile time that change the speed, and no more than the rounding."""
+
+    lanes: int = 16
+    """The series of one program."""
+    lanes_per_warp: int = 16
+    """At 16 states and gain units. A wider network gets more warps."""
+    prefetch: bool = False
+    """Whether a step loads the inputs of the next, which then arrive while it computes."""
+
+
+VARIANT = Variant()  # `benchmarks.gpu` times others in its place
 
 
 @triton.jit
@@ -60,6 +73,25 @@ def _load_system(
 
 
 @triton.jit
+def _load_step(
+    t: tl.tensor,
+    x_at: tl.tensor,
+    dx_at: tl.tensor,
+    dt_ptr: tl.tensor,
+    dt_origin: tl.tensor,
+    live: tl.tensor,
+    channels: tl.tensor,
+) -> tl.tuple:
+    """x, dx and dt, which is 1 if there is none."""
+    at = tl.cast(t, tl.int64) * channels
+    x, dx = load(x_at + at, live), load(dx_at + at, live)
+    dt = tl.full(x.shape, 1, tl.float32)
+    if dt_ptr is not None:
+        dt = load(dt_ptr + dt_origin + t, live)
+    return x, dx, dt
+
+
+@triton.jit
 def _start_segment(s: tl.tensor, system: tl.tuple, network: tl.tuple) -> tl.tuple:
     """The state's part of the hidden layer, and the predicted input."""
     return _dot(s, network[1]) + network[2], tl.sum(system[2] * s, 1)
@@ -98,21 +130,30 @@ def _scan_chunk(
     system: tl.tuple,
     network: tl.tuple,
     REPLAY: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> tl.tensor:
     """Advance `h` from step `first` to `last`, writing y or, in a replay, the states."""
     A, C, _, readout, skip = system
     a = expm1(A)
+    if PREFETCH:
+        x_next, dx_next, dt_next = _load_step(first, x_at, dx_at, dt_ptr, dt_origin, live, channels)
     for start in range(first, last, segment_length):
         offset, predicted = _start_segment(h, system, network)
         for t in range(start, tl.minimum(start + segment_length, last)):
-            at = tl.cast(t, tl.int64) * channels
-            x, dx = load(x_at + at, live), load(dx_at + at, live)
+            if PREFETCH:
+                x, dx, dt = x_next, dx_next, dt_next
+                x_next, dx_next, dt_next = _load_step(
+                    tl.minimum(t + 1, last - 1), x_at, dx_at, dt_ptr, dt_origin, live, channels
+                )
+            else:
+                x, dx, dt = _load_step(t, x_at, dx_at, dt_ptr, dt_origin, live, channels)
             if dt_ptr is not None:
-                a = expm1(load(dt_ptr + dt_origin + t, live)[:, None] * A)
+                a = expm1(dt[:, None] * A)
             if REPLAY:
                 tl.store(out_at + (t - first) * h.numel, h)
             h = _step(h, x, dx, a, C, offset, x - predicted, network)[0]
             if not REPLAY:
+                at = tl.cast(t, tl.int64) * channels
                 tl.store(out_at + at, tl.sum(readout * h, 1) + skip * x, live)
     return h
 
@@ -136,6 +177,7 @@ def _forward(
     STATE: tl.constexpr,
     HIDDEN: tl.constexpr,
     LANES: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     n = tl.arange(0, STATE)
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
@@ -150,7 +192,7 @@ def _forward(
         h = _scan_chunk(
             h, first, tl.minimum(first + chunk_length, steps), x_ptr + origin, dx_ptr + origin,
             dt_ptr, row * steps, y_ptr + origin, live, channels, segment_length, system, network,
-            False,
+            False, PREFETCH,
         )  # fmt: skip
 
 
@@ -179,6 +221,7 @@ def _backward(
     STATE: tl.constexpr,
     HIDDEN: tl.constexpr,
     LANES: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     n, j = tl.arange(0, STATE), tl.arange(0, HIDDEN)
@@ -201,6 +244,12 @@ def _backward(
         zeros = tl.zeros([LANES, STATE], tl.float32)
         grad_h, grad_A, grad_C, grad_predictor, grad_readout = zeros, zeros, zeros, zeros, zeros
         grad_skip = tl.zeros([LANES], tl.float32)
+        x_at, dx_at, grad_y_at = x_ptr + origin, dx_ptr + origin, grad_y_ptr + origin
+        if PREFETCH:
+            x_next, dx_next, dt_next = _load_step(
+                steps - 1, x_at, dx_at, dt_ptr, row * steps, live, channels
+            )
+            grad_y_next = load(grad_y_at + tl.cast(steps - 1, tl.int64) * channels, live)
 
         for chunk in range(tl.cdiv(steps, chunk_length) - 1, -1, -1):
             first = chunk * chunk_length
@@ -208,9 +257,9 @@ def _backward(
             kept = ((chunk - 1) * series.to(tl.int64) + lane)[:, None] * size + n[None, :]
             tl.debug_barrier()
             _scan_chunk(
-                load(kept_ptr + kept, real & (chunk > 0)), first, last, x_ptr + origin,
-                dx_ptr + origin, dt_ptr, row * steps, scratch, live, channels, segment_length,
-                system, network, True,
+                load(kept_ptr + kept, real & (chunk > 0)), first, last, x_at, dx_at, dt_ptr,
+                row * steps, scratch, live, channels, segment_length, system, network, True,
+                PREFETCH,
             )  # fmt: skip
             tl.debug_barrier()
 
@@ -222,12 +271,19 @@ def _backward(
 
                 for t in range(tl.minimum(start + segment_length, last) - 1, start - 1, -1):
                     at = origin + tl.cast(t, tl.int64) * channels
-                    x, dx = load(x_ptr + at, live), load(dx_ptr + at, live)
-                    grad_y = load(grad_y_ptr + at, live)
+                    if PREFETCH:
+                        x, dx, dt, grad_y = x_next, dx_next, dt_next, grad_y_next
+                        coming = tl.cast(tl.maximum(t - 1, 0), tl.int64)
+                        x_next, dx_next, dt_next = _load_step(
+                            coming, x_at, dx_at, dt_ptr, row * steps, live, channels
+                        )
+                        grad_y_next = load(grad_y_at + coming * channels, live)
+                    else:
+                        x, dx, dt = _load_step(t, x_at, dx_at, dt_ptr, row * steps, live, channels)
+                        grad_y = load(grad_y_ptr + at, live)
                     before = tl.load(scratch + (t - first) * LANES * STATE)
                     if dt_ptr is not None:
-                        dt = load(dt_ptr + row * steps + t, live)[:, None]
-                        a = expm1(dt * A)
+                        a = expm1(dt[:, None] * A)
                     innovation = x - predicted
                     h, K, hidden = _step(before, x, dx, a, C, offset, innovation, network)
                     k, x_wide = K * C, x[:, None]
@@ -237,7 +293,7 @@ def _backward(
                     grad = grad_h + grad_y[:, None] * readout
                     grad_h = grad + a * (1 - k * k) * grad
                     grad_step = grad * ((1 - k * k) * before - K * (1 - k) * x_wide) * (1 + a)
-                    grad_A += grad_step if dt_ptr is None else grad_step * dt
+                    grad_A += grad_step if dt_ptr is None else grad_step * dt[:, None]
                     grad_k = grad * a * (K * x_wide - 2 * k * before)
                     grad_C += grad_k * K
                     grad_K = grad * (dx[:, None] - a * (1 - k) * x_wide) + grad_k * C
@@ -293,13 +349,19 @@ def _run(kernel: Any, programs: int, inputs: Sequence[Any], segment: int, *tenso
         (programs,),
         *(x, dx, dt, tuple(weights[:5]), tuple(weights[5:]), *tensors),
         *(batch * channels, steps, channels, min(segment, steps), _chunk_length(steps, segment)),
-        *(size, width, *blocks, _LANES),
-        num_warps=max(blocks) // 16,
+        *(size, width, *blocks, VARIANT.lanes, VARIANT.prefetch),
+        num_warps=max(blocks) // 16 * (VARIANT.lanes // VARIANT.lanes_per_warp),
         num_stages=1,
     )
 
 
 def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    """Empty outputs, as `forward` gives them.
+
+    Args:
+        inputs: `x`, `dx`, `dt` or None, and the fields of the system and of the gain network.
+        options: The segment length.
+    """
     x, A = inputs[0], inputs[3]
     batch, steps, channels = x.shape
     kept = (steps - 1) // _chunk_length(steps, options[0])
@@ -307,8 +369,14 @@ def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
 
 
 def forward(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    """`y`, and the states that the backward pass replays from.
+
+    Args:
+        inputs: `x`, `dx`, `dt` or None, and the fields of the system and of the gain network.
+        options: The segment length.
+    """
     y, kept = outputs = allocate(inputs, options)
-    _run(_forward, -(-kept.shape[1] // _LANES), inputs, options[0], y, kept)
+    _run(_forward, -(-kept.shape[1] // VARIANT.lanes), inputs, options[0], y, kept)
     return outputs
 
 
@@ -319,11 +387,20 @@ def backward(
     wanted: Sequence[bool],
     options: Sequence[int],
 ) -> list[Tensor | None]:
+    """The gradient of each input. One that isn't wanted may be None.
+
+    Args:
+        inputs: As for `forward`.
+        outputs: What that gave.
+        grads: The gradient of `y`.
+        wanted: Whether each input needs its gradient.
+        options: As for `forward`.
+    """
     x, dx, system, network = inputs[0], inputs[1], inputs[3:8], inputs[8:]
     (batch, steps, channels), A = x.shape, system[0]
-    programs = min(_MAX_PROGRAMS, -(-batch * channels // _LANES))
+    programs = min(_MAX_PROGRAMS, -(-batch * channels // VARIANT.lanes))
     scratch = A.new_empty(
-        programs, _chunk_length(steps, options[0]), _LANES, padded(A.shape[1], 16)
+        programs, _chunk_length(steps, options[0]), VARIANT.lanes, padded(A.shape[1], 16)
     )
     grad_x, grad_dx = x.new_empty(x.shape), dx.new_empty(x.shape)
     grad_dt = A.new_empty(x.shape) if wanted[2] else None
