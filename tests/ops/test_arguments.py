@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 from koss_plugins.ops import linear_scan, spectral_derivative
 from koss_plugins.ops._backend import resolve
@@ -10,6 +12,8 @@ from tests.ops.cases import filter_case, kalman_case, linear_case
     ("case", "change", "message"),
     [
         (linear_case(2, 5, 3), {"a": torch.ones(2, 4, 3)}, r"a must have shape \(2, 5, 3\)"),
+        (linear_case(2, 5, 3), {"a": torch.ones(1, 2, 5, 3)}, r"a must have shape \(2, 5, 3\)"),
+        (linear_case(2, 5, 3), {"a": torch.ones(3, device="meta")}, "a must be on cpu"),
         (linear_case(2, 5, 3), {"h0": torch.ones(3)}, r"h0 must have shape \(2, 3\)"),
         (linear_case(2, 5, 3), {"h0": torch.ones(2, 3, device="meta")}, "h0 must be on cpu"),
         (linear_case(2, 0, 3), {}, "time >= 1"),
@@ -53,3 +57,16 @@ def test_second_derivatives_are_refused_not_wrong():
     a = torch.rand(2, 5, requires_grad=True)
     with pytest.raises(RuntimeError, match="backend='reference'"):
         torch.autograd.grad(linear_scan(a, a).sum(), a, create_graph=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_forward_derivative_is_refused_not_dropped():
+    x = torch.rand(2, 5)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        linear_scan(x, forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer")
+def test_a_tensor_without_data_never_reaches_a_kernel():
+    with FakeTensorMode(), pytest.raises((ValueError, RuntimeError), match="data"):
+        linear_scan(torch.rand(2, 5), torch.rand(2, 5))

@@ -1,6 +1,7 @@
 """Every fused kernel against its reference in float64."""
 
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from functools import partial
 import pytest
 import torch
 
+from koss_plugins.ops import linear_scan
 from tests.ops.cases import (
     assert_all_close,
     convert,
@@ -25,6 +27,8 @@ CASES = {
     "linear, no channel axis": partial(linear_case, 3, 19, h0=False),
     "linear, two channel axes": partial(linear_case, 2, 9, 3, 4),
     "linear, wide": partial(linear_case, 1, 3, 1030),
+    "linear, wide, one step": partial(linear_case, 2, 1, 21, h0=False),
+    "linear, seasonal": partial(linear_case, 2, 3, 7, 3, h0=False),
     "kalman": partial(kalman_case, 2, 37, 9),
     "kalman, one step": partial(kalman_case, 2, 1, 3),
     "kalman, one channel": partial(kalman_case, 35, 6, 1, segment=4),
@@ -85,10 +89,67 @@ def test_auto_takes_a_network_too_wide_for_triton():
         run("triton", **convert(tensors, torch.float32, device))
 
 
+@pytest.mark.parametrize(
+    ("shape", "decays"),
+    [
+        ((5, 7, 3), ()),
+        ((5, 7, 3), (3,)),
+        ((2, 7, 19), (2, 7, 1)),
+        ((2, 7, 4, 3), (2, 7, 1, 3)),
+        ((2, 3, 9, 2), (2,)),
+        ((2, 3, 9, 3), (1, 3, 9, 1)),
+        ((2, 3, 4, 2, 3), (2, 3, 4, 1, 3)),  # three channel axes that don't merge
+        ((1, 2, 343, 3), (3,)),  # two strips on a CPU
+    ],
+    ids=str,
+)
+def test_broadcast_decays(shape, decays, kernel):
+    run, tensors = linear_case(*shape)
+    a = tensors["a"].flatten()[: math.prod(decays)].view(decays)
+    compare((run, tensors | {"a": a}), kernel)
+
+
+@pytest.mark.parametrize("channels", [3, 19])
+@pytest.mark.parametrize("wanted", ["a", "b", "h0"])
+def test_one_gradient_alone(wanted, channels, kernel):
+    run, tensors = linear_case(2, 5, channels)
+    fixed = convert(tensors, torch.float32, kernel[1])
+
+    def partly(backend, **leaf):
+        return run(backend, **convert(fixed, leaf[wanted].dtype, kernel[1]) | leaf)
+
+    compare((partly, {wanted: tensors[wanted]}), kernel)
+
+
+@pytest.mark.parametrize("channels", [1, 6, 16, 21, 1030])
+def test_a_numba_scan_rounds_as_the_loop_does(channels):
+    """So a series' result doesn't depend on how many others are scanned with it."""
+    tensors = convert(linear_case(5, 9, channels)[1], torch.float32)
+    assert linear_scan(**tensors).equal(linear_scan(**tensors, backend="reference"))
+
+
+def test_numba_keeps_the_sign_of_a_lazily_negated_input():
+    a, b = (torch.complex(x, x).conj().imag for x in torch.rand(2, 1, 1, 1))
+    assert a.is_neg()
+    h0 = a[:, 0]
+    assert linear_scan(a, b, h0).equal(a * h0 + b)
+
+
 def test_time_split_into_chunks(kernel, monkeypatch):
     if kernel[0] == "triton":
         monkeypatch.setattr("koss_plugins.ops._linear_scan.gpu._plan", lambda *_: (4, 4, 1, 8))
-    compare(linear_case(2, 37, 3), kernel)
+    run, tensors = linear_case(2, 37, 3)
+    compare((run, tensors), kernel)
+    compare((run, tensors | {"a": tensors["a"][:1, :, :1]}), kernel)
+
+
+@pytest.mark.parametrize("kernel", ["triton"], indirect=True)
+def test_kalman_scan_with_more_lanes_and_prefetching(kernel, monkeypatch):
+    from koss_plugins.ops._kalman_scan import gpu
+
+    monkeypatch.setattr(gpu, "VARIANT", gpu.Variant(lanes=32, prefetch=True))
+    monkeypatch.setattr(gpu, "_CHUNK", 4)
+    compare(kalman_case(2, 7, 17, segment=2, dt=True), kernel)
 
 
 @pytest.mark.parametrize("name", TYPICAL)

@@ -94,7 +94,12 @@ def test_same_seed_gives_the_same_bits(seed):
         assert_all_close(values_and_grads(run, "auto", convert(second, torch.float32)), expected, 0)
 
 
-@pytest.mark.parametrize("case", threaded_cases(0), ids=["linear", "kalman", "filter"])
+@pytest.mark.parametrize(
+    "case",
+    # A scan is only shared out from 200,000 elements on.
+    [*threaded_cases(0), linear_case(9, 12, 2100), linear_case(67, 1000, 3)],
+    ids=["linear", "kalman", "filter", "wide linear", "narrow linear"],
+)
 def test_thread_count_changes_no_bit(case, torch_threads):
     results = []
     for threads in (1, 2):

@@ -6,6 +6,7 @@ launch sums up each chunk as one step `(a, b)`, and a second starts each from th
 The backward pass is the same scan, in reverse time.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from koss_plugins.ops._backend import padded
 from koss_plugins.ops._gpu import contiguous, launch, load
+from koss_plugins.ops._linear_scan.layout import Layout, gradients, locate
 
 _MAX_CHUNKS = 128
 
@@ -31,19 +33,25 @@ def _last_row(tile: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(rows == tile.shape[0] - 1, tile, 0.0), 0)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=list(Layout._fields[3:]))
 def _scan(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,  # backward: the gradient of h
     h0_ptr: tl.tensor,
     out_ptr: tl.tensor,  # backward: the gradient of b
     h_ptr: tl.tensor,  # backward only
-    grad_a_ptr: tl.tensor,  # backward only
+    grad_a_ptr: tl.tensor,  # backward only, and only if it is wanted
     summary_ptr: tl.tensor,  # (chunks, 2, series), if time is split
     series: tl.tensor,
     steps: tl.tensor,
     channels: tl.tensor,
     chunk_length: tl.tensor,
+    inner: tl.tensor,  # this and the strides are the `Layout` of `a`, unless that is DENSE
+    batch_stride: tl.tensor,
+    step_stride: tl.tensor,
+    outer_stride: tl.tensor,
+    inner_stride: tl.tensor,
+    DENSE: tl.constexpr,
     SUMMARISE: tl.constexpr,
     CHUNKS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -52,6 +60,12 @@ def _scan(
     lane = tl.program_id(0).to(tl.int64) * LANES + tl.arange(0, LANES)
     live = lane < series
     origin = lane // channels * steps * channels + lane % channels
+    if DENSE:
+        a_origin, a_move = origin, channels
+    else:
+        channel, a_move = lane % channels, step_stride
+        a_origin = channel // inner * outer_stride + channel % inner * inner_stride
+        a_origin += lane // channels * batch_stride
     chunk = tl.program_id(1)
     h0 = tl.zeros([LANES], tl.float32)
     if h0_ptr is not None:
@@ -73,12 +87,14 @@ def _scan(
         position = first + tl.arange(0, STEPS)[:, None]
         inside = (position < steps) & live[None, :]
         if h_ptr is None:
-            at = origin[None, :] + position.to(tl.int64) * channels
-            a = load(a_ptr + at, inside)
+            t = position.to(tl.int64)
+            at = origin[None, :] + t * channels
+            a = load(a_ptr + (a_origin[None, :] + t * a_move), inside)
         else:
-            at = origin[None, :] + (steps - 1 - position).to(tl.int64) * channels
-            a = load(a_ptr + at + channels, inside & (position > 0))
-            if not SUMMARISE:
+            t = (steps - 1 - position).to(tl.int64)
+            at = origin[None, :] + t * channels
+            a = load(a_ptr + (a_origin[None, :] + t * a_move) + a_move, inside & (position > 0))
+            if grad_a_ptr is not None and not SUMMARISE:
                 before = load(h_ptr + at - channels, inside & (position < steps - 1))
                 before = tl.where(position == steps - 1, h0[None, :], before)
         tile_decay, drive = tl.associative_scan((a, load(b_ptr + at, inside)), 0, _compose)
@@ -88,7 +104,7 @@ def _scan(
             decay *= _last_row(tile_decay)
         else:
             tl.store(out_ptr + at, states, inside)
-            if h_ptr is not None:
+            if grad_a_ptr is not None:
                 tl.store(grad_a_ptr + at, states * before, inside)
 
     if SUMMARISE:
@@ -96,6 +112,7 @@ def _scan(
         tl.store(summary_ptr + (chunk * 2 + 1) * series + lane, state, live)
 
 
+@functools.lru_cache(maxsize=4096)
 def _plan(series: int, steps: int) -> tuple[int, int, int, int]:
     """Steps and lanes of a tile, its warps, and the length of a chunk. Tuned on an H200."""
     if series >= 2**18:
@@ -111,27 +128,42 @@ def _plan(series: int, steps: int) -> tuple[int, int, int, int]:
     return tile_steps, lanes, 4, -(-tiles // chunks) * tile_steps
 
 
-def _run(a: Tensor, *tensors: Tensor | None) -> None:
-    batch, steps = a.shape[:2]
-    series = a.numel() // steps
+def _run(a: Tensor, b: Tensor, *tensors: Tensor | None) -> None:
+    shape = b.shape
+    is_dense = a.shape == shape and a.is_contiguous()
+    a, (batch, steps, channels, *strides) = locate(a, shape)
+    series = batch * channels
     tile_steps, lanes, warps, chunk_length = _plan(series, steps)
     chunks = -(-steps // chunk_length)
-    summary = a.new_empty((chunks, 2, series), dtype=torch.float32) if chunks > 1 else None
-    arguments = (a, *tensors, summary, series, steps, series // batch, chunk_length)
+    summary = b.new_empty((chunks, 2, series), dtype=torch.float32) if chunks > 1 else None
+    arguments = (a, b, *tensors, summary, series, steps, channels, chunk_length, *strides)
     for summarise in (True, False) if chunks > 1 else (False,):
-        constants = summarise, padded(chunks), tile_steps, lanes
+        constants = is_dense, summarise, padded(chunks), tile_steps, lanes
         launch(_scan, (-(-series // lanes), chunks), *arguments, *constants, num_warps=warps)
 
 
 def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    """Empty outputs, as `forward` gives them.
+
+    Args:
+        inputs: `a`, `b` and `h0`, which may be None.
+        options: Empty, as this op has none.
+    """
     a, b, _ = inputs
     return [b.new_empty(b.shape, dtype=torch.promote_types(a.dtype, b.dtype))]
 
 
 def forward(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
-    outputs = allocate(inputs, options)
-    _run(*contiguous(inputs), outputs[0], None, None)
-    return outputs
+    """A list that holds `h`.
+
+    Args:
+        inputs: `a`, `b` and `h0`, which may be None.
+        options: Empty, as this op has none.
+    """
+    a, (b, h0) = inputs[0], contiguous(inputs[1:])
+    h = torch.empty_like(b, dtype=torch.promote_types(a.dtype, b.dtype))
+    _run(a, b, h0, h, None, None)
+    return [h]
 
 
 def backward(
@@ -141,7 +173,17 @@ def backward(
     wanted: Sequence[bool],
     options: Sequence[int],
 ) -> list[Tensor | None]:
-    a, grad_h, h0 = contiguous((inputs[0], grads[0], inputs[2]))
-    grad_a, grad_b = torch.empty_like(a), torch.empty_like(a, dtype=inputs[1].dtype)
+    """The gradient of each input. One that isn't wanted may be None.
+
+    Args:
+        inputs: As for `forward`.
+        outputs: What that gave.
+        grads: The gradient of `h`.
+        wanted: Whether each input needs its gradient.
+        options: As for `forward`.
+    """
+    a, (grad_h, h0) = inputs[0], contiguous((grads[0], inputs[2]))
+    grad_a = torch.empty_like(grad_h, dtype=a.dtype) if wanted[0] else None
+    grad_b = torch.empty_like(grad_h, dtype=inputs[1].dtype)
     _run(a, grad_h, h0, grad_b, outputs[0], grad_a)
-    return [grad_a, grad_b, a[:, 0] * grad_b[:, 0] if wanted[2] else None]
+    return gradients(a, grad_a, grad_b, wanted[2])
