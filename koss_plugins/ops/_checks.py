@@ -8,7 +8,14 @@ from koss_plugins.ops._weights import GainNetwork
 
 
 def check_sequence(name: str, x: Tensor, axes: str, ndim_ok: bool) -> None:
-    """`x` is a floating-point tensor with the given axes and at least one time step."""
+    """Refuse a tensor that isn't floating-point, has the wrong axes or has no time step.
+
+    Args:
+        name: The argument's, for the message.
+        x: The tensor.
+        axes: Those that it should have, for the message.
+        ndim_ok: Whether it has as many as that.
+    """
     if not ndim_ok or x.shape[1] == 0:
         raise ValueError(f"{name} must be ({axes}) with time >= 1, got {tuple(x.shape)}")
     if not x.is_floating_point():
@@ -16,7 +23,14 @@ def check_sequence(name: str, x: Tensor, axes: str, ndim_ok: bool) -> None:
 
 
 def check_tensor(name: str, tensor: Tensor | None, shape: Sequence[int], like: Tensor) -> None:
-    """`tensor` is left out, or has `shape` and is on the device of `like`."""
+    """Refuse a tensor of the wrong shape, or on the wrong device.
+
+    Args:
+        name: The argument's, for the message.
+        tensor: The tensor, or None if it is left out.
+        shape: The one that it must have.
+        like: A tensor on the right device.
+    """
     if tensor is None:
         return
     if tensor.shape != tuple(shape):
@@ -26,6 +40,14 @@ def check_tensor(name: str, tensor: Tensor | None, shape: Sequence[int], like: T
 
 
 def check_network(network: GainNetwork, inputs: int, outputs: int, like: Tensor) -> None:
+    """Refuse a gain network whose weights don't fit the op or each other.
+
+    Args:
+        network: The weights.
+        inputs: How many inputs it must take.
+        outputs: How many gains it must give.
+        like: A tensor on the right device.
+    """
     hidden = network.w1.shape[0]
     check_tensor("network.w1", network.w1, (hidden, inputs), like)
     check_tensor("network.b1", network.b1, (hidden,), like)

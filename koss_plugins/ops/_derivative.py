@@ -30,10 +30,15 @@ def _detrend_and_mirror(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def spectral_derivative(x: Tensor, cutoff: float | Tensor, *, dim: int = -1) -> Tensor:
-    """The derivative per step along `dim`: `IFFT(j w G(w) FFT(x))`.
+    """The derivative per step: `IFFT(j w G(w) FFT(x))`.
 
-    `G = exp(-(w / cutoff)^2 / 2)` damps noise, with `cutoff` in radians per step. A straight line
-    is differentiated exactly. The error at the two ends grows with the curvature there.
+    `G = exp(-(w / cutoff)^2 / 2)` damps noise. A straight line is differentiated exactly. The error
+    at the two ends grows with the curvature there.
+
+    Args:
+        x: Evenly spaced values.
+        cutoff: The width of `G`, in radians per step. A lower one smooths more.
+        dim: The axis of time.
     """
     if not isinstance(cutoff, Tensor) and not cutoff > 0:
         raise ValueError(f"cutoff must be positive, in radians per step, got {cutoff}")
@@ -53,6 +58,10 @@ def wavelet_derivative(x: Tensor, *, dim: int = -1) -> Tensor:
 
     It is the light, local alternative to `spectral_derivative`, with the same treatment of the
     ends and about the smoothing of a cutoff of 1.1.
+
+    Args:
+        x: Evenly spaced values.
+        dim: The axis of time.
     """
     values = _time_last(x, dim)
     length = values.shape[-1]

@@ -23,7 +23,11 @@ def _launch_fault(device: torch.device) -> str:
 
 
 def triton_fault(device: torch.device) -> str:
-    """Why Triton's kernels can't run on that device, or nothing if they can."""
+    """Why Triton's kernels can't run on a device, or nothing if they can.
+
+    Args:
+        device: The one to try.
+    """
     if not _HAS_TRITON:
         return "needs the triton package"
     if device.type != "cuda":
@@ -37,7 +41,11 @@ def _announce(message: str) -> None:
 
 
 def announce(message: str) -> None:
-    """A warning that comes once in a process."""
+    """A warning that comes once in a process.
+
+    Args:
+        message: Its text.
+    """
     if not torch.compiler.is_compiling():
         _announce(message)
 

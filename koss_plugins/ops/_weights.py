@@ -18,7 +18,11 @@ class GainNetwork(NamedTuple):
     b2: Float[Tensor, " outputs"]
 
     def gain(self, inputs: Float[Tensor, "*batch inputs"]) -> Float[Tensor, "*batch outputs"]:
-        """Evaluate the network and squash its output into (0, 1)."""
+        """Evaluate the network and squash its output into (0, 1).
+
+        Args:
+            inputs: The innovation, and then what else the op shows the network.
+        """
         return linear(linear(inputs, self.w1, self.b1).relu(), self.w2, self.b2).sigmoid()
 
 
@@ -63,6 +67,11 @@ class Filtered(NamedTuple):
 
 
 def split_like(flat: Float[Tensor, " total"], weights: Sequence[Tensor]) -> list[Tensor]:
-    """Cut `flat` into views with the shapes of `weights`."""
+    """Cut a vector into views.
+
+    Args:
+        flat: The vector.
+        weights: Tensors with the shapes of its parts, in order.
+    """
     parts = flat.split([weight.numel() for weight in weights])
     return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]

@@ -7,7 +7,11 @@ import numba
 
 
 def cached(**options: Any) -> Callable[[Any], Any]:
-    """`numba.njit`, which keeps its code on disk if it can write anywhere."""
+    """`numba.njit`, which keeps its code on disk if it can write anywhere.
+
+    Args:
+        **options: Those of `numba.njit`.
+    """
 
     def compiled(function: Any) -> Any:
         try:

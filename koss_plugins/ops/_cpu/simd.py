@@ -43,7 +43,11 @@ class _VectorModel(models.PrimitiveModel):
 
 @intrinsic
 def as_vectors(_: Any, array: Any) -> Any:
-    """View a C-contiguous `(..., LANES)` array as a `(...)` array of vectors."""
+    """View an array of numbers as one of vectors, without its last axis.
+
+    Args:
+        array: A C-contiguous `(..., LANES)` array.
+    """
     result = types.Array(_VectorType(array.dtype), array.ndim - 1, "C", aligned=False)
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -66,7 +70,11 @@ def as_vectors(_: Any, array: Any) -> Any:
 
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
-    """The sum of the lanes."""
+    """The sum of the lanes.
+
+    Args:
+        vector: What to add up.
+    """
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         value, width = args[0], LANES
@@ -145,31 +153,58 @@ _lanewise(lambda a, b: a / b, operator.truediv)
 
 @_lanewise
 def fill(like: Vector, number: Any) -> Vector:
-    """`number` in every lane of a vector of the same precision as `like`."""
+    """A vector with one number in every lane.
+
+    Args:
+        like: A vector of the precision to give it.
+        number: The number.
+    """
     return number
 
 
 @_lanewise
 def where_above(a: Vector, b: Vector, then: Vector, otherwise: Vector) -> Vector:
-    """`then` in the lanes where `a > b`, else `otherwise`."""
+    """Choose by `a > b`, lane by lane.
+
+    Args:
+        a: A vector.
+        b: A vector or a number, as the next two are.
+        then: The result where `a` is the greater.
+        otherwise: The result elsewhere, and where either is NaN.
+    """
     above = a.builder.fcmp_ordered(">", a.value, a.wrap(b).value)
     return a.wrap(a.builder.select(above, a.wrap(then).value, a.wrap(otherwise).value))
 
 
 @_lanewise
 def clamp(x: Vector, limit: Vector) -> Vector:
-    """Confine `x` to `[-limit, limit]`."""
+    """Confine `x` to `[-limit, limit]`.
+
+    Args:
+        x: A vector.
+        limit: A vector or a number, at least 0.
+    """
     floor = x.wrap(limit) * -1
     return where_above(floor, x, floor, where_above(x, limit, limit, x))
 
 
 @_lanewise
 def relu(x: Vector) -> Vector:
+    """`max(x, 0)`, which keeps a NaN.
+
+    Args:
+        x: A vector.
+    """
     return where_above(x.wrap(0), x, 0, x)
 
 
 @_lanewise
 def sign(x: Vector) -> Vector:
+    """1, -1, or else 0.
+
+    Args:
+        x: A vector.
+    """
     return where_above(x, 0, 1, where_above(x.wrap(0), x, -1, 0))
 
 
@@ -199,16 +234,31 @@ def _exp_parts(x: _Traced) -> tuple[_Traced, _Traced]:
 
 @_lanewise
 def exp(x: Vector) -> Vector:
+    """`e^x`, with `x` confined to +-60 in float32 and +-700 in float64.
+
+    Args:
+        x: A vector.
+    """
     s, p = _exp_parts(x)
     return s * p + s
 
 
 @_lanewise
 def expm1(x: Vector) -> Vector:
+    """`exp(x) - 1`, which stays exact near 0.
+
+    Args:
+        x: A vector.
+    """
     s, p = _exp_parts(x)
     return s * p + (s - 1)
 
 
 @_lanewise
 def sigmoid(x: Vector) -> Vector:
+    """`1 / (1 + exp(-x))`.
+
+    Args:
+        x: A vector.
+    """
     return x.wrap(1) / (exp(x * -1) + 1)

@@ -24,13 +24,21 @@ helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapp
 
 
 def count_tiles(series: int) -> int:
+    """How many tiles hold all series.
+
+    Args:
+        series: Their number.
+    """
     return -(-series // LANES)
 
 
 def as_array(tensor: Tensor | None, like: Tensor, ndim: int) -> Array:
-    """A C-contiguous array in the precision of `like`, with trailing axes added up to `ndim`.
+    """A C-contiguous array, which shares the tensor's memory if it can.
 
-    None gives an empty array, so that optional arguments need no kernel of their own.
+    Args:
+        tensor: None gives an empty array, so that optional arguments need no kernel of their own.
+        like: A tensor of the precision to give it.
+        ndim: Trailing axes are added up to this many.
     """
     if tensor is None:
         return np.empty((0,) * ndim, _PRECISIONS[like.dtype])
@@ -69,9 +77,12 @@ def _copy(tensor: Array, index: int, tile: Array, into_tile: bool) -> None:
 
 @helper
 def gather(tensor: Array, index: int, tile: Array) -> None:
-    """Fill `tile` (time, LANES) with tile number `index` of `tensor` (batch, time, channels).
+    """Copy a tile's series out of a tensor.
 
-    An empty tensor leaves the tile as it is.
+    Args:
+        tensor: (batch, time, channels). An empty one leaves the tile as it is.
+        index: The tile's number.
+        tile: (time, LANES), which is filled.
     """
     if tensor.size:
         _copy(tensor, index, tile, numba.boolean(True))
@@ -79,6 +90,12 @@ def gather(tensor: Array, index: int, tile: Array) -> None:
 
 @helper
 def scatter(tile: Array, index: int, tensor: Array) -> None:
-    """The reverse of `gather`. An empty tensor takes nothing."""
+    """The reverse of `gather`.
+
+    Args:
+        tile: (time, LANES).
+        index: The tile's number.
+        tensor: (batch, time, channels), which is written to. An empty one takes nothing.
+    """
     if tensor.size:
         _copy(tensor, index, tile, numba.boolean(False))

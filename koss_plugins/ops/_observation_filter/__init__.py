@@ -28,8 +28,18 @@ def observation_filter(
         gain[t] = lower + (upper - lower) * network.gain([innovation[t], spread[t]])
         filtered[t] = prior[t] + gain[t] * innovation[t]
 
-    Where `mask` is False the gain and the innovation are 0, whatever `x` holds. Left out, `dt` is
-    1 and the bounds are 0 and 1. The prior is confined to +-100. Results are at least float32.
+    Left out, `dt` is 1 and the bounds are 0 and 1. The prior is confined to +-100. Results are at
+    least float32.
+
+    Args:
+        x: The values.
+        dynamics: How level, trend, season and spread carry over from step to step.
+        network: The gain network, with two inputs and one output.
+        mask: Where it is False the gain and the innovation are 0, whatever `x` holds.
+        dt: The time since the step before.
+        lower: The least gain at each step.
+        upper: The greatest.
+        backend: What runs the filter. docs/ops.md describes the choices.
     """
     check_sequence("x", x, "batch, time", x.ndim == 2)
     rates, mix, periods = dynamics

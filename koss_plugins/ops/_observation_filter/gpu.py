@@ -262,10 +262,23 @@ def _run(kernel: Any, inputs: Sequence[Any], periods: Sequence[int], *tensors: A
 
 
 def allocate(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    """Empty outputs, as `forward` gives them.
+
+    Args:
+        inputs: As for `forward`.
+        options: As for `forward`.
+    """
     return [inputs[0].new_empty(inputs[0].shape) for _ in range(6)]
 
 
 def forward(inputs: Sequence[Any], options: Sequence[int]) -> list[Tensor]:
+    """The fields of `Filtered`, and the level and trend for the backward pass.
+
+    Args:
+        inputs: `x`, `dt`, `lower`, `upper`, `mask`, `rates`, `mix` and the gain network's fields.
+            The second to the fifth may be None.
+        options: The periods.
+    """
     outputs = allocate(inputs, options)
     _run(_forward, inputs, options, tuple(outputs))
     return outputs
@@ -278,6 +291,15 @@ def backward(
     wanted: Sequence[bool],
     options: Sequence[int],
 ) -> list[Tensor | None]:
+    """The gradient of each input. One that isn't wanted may be None.
+
+    Args:
+        inputs: As for `forward`.
+        outputs: What that gave.
+        grads: The gradient of each field of `Filtered`.
+        wanted: Whether each input needs its gradient.
+        options: As for `forward`.
+    """
     x, (rates, mix, *network) = inputs[0], inputs[5:]
     grad_columns = [x.new_empty(x.shape) if want else None for want in wanted[:4]]
     weights = [mix, rates, *network]

@@ -98,7 +98,17 @@ def observation_filter(
     lower: Float[Tensor, "batch time"] | None,
     upper: Float[Tensor, "batch time"] | None,
 ) -> Filtered:
-    """`trust` maps [innovation, spread] into (0, 1), as `GainNetwork.gain` does."""
+    """The op of that name, in plain PyTorch.
+
+    Args:
+        x: The values.
+        mask: Where they were observed.
+        dynamics: How level, trend, season and spread carry over from step to step.
+        trust: Maps [innovation, spread] into (0, 1), as `GainNetwork.gain` does.
+        dt: The time since the step before.
+        lower: The least gain at each step.
+        upper: The greatest.
+    """
     level_decay, trend_decay, spread_growth, level_share, trend_share, spread_share = dynamics.rates
     seen = mask.to(x.dtype)
     dt = torch.ones_like(x) if dt is None else dt
