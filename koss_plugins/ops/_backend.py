@@ -154,7 +154,9 @@ def _is_differentiated(inputs: Inputs) -> bool:
         for x in inputs:
             if x is not None and x.requires_grad:
                 return True
-    return forward_ad._current_level >= 0  # `_Fused` refuses a tangent, which would else be lost
+    # `_Fused` refuses a tangent, which would else be lost. Should torch rename its private count of
+    # forward-mode levels, every call goes there, which is only slower.
+    return getattr(forward_ad, "_current_level", 0) >= 0
 
 
 @functools.cache
