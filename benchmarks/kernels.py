@@ -1,4 +1,4 @@
-"""The CPU kernels beside their eager references, forward plus backward.
+"""The CPU kernels beside their eager references: forward plus backward, and forward alone.
 
 python -m benchmarks.kernels
 """
@@ -17,6 +17,12 @@ _FILTER = partial(filter_case, periods=(24, 48, 144, 168), hidden=8)
 _KALMAN = partial(kalman_case, state=8, hidden=8)
 _LINEAR = partial(linear_case, h0=False)
 CASES: list[tuple[str, Callable[..., Any], tuple[int, ...]]] = [
+    ("linear_scan", _LINEAR, (27, 411, 200)),
+    ("linear_scan", _LINEAR, (27, 411, 6)),
+    # A seasonal filter scans (batch, cycles, period, filters).
+    ("linear_scan", _LINEAR, (27, 59, 7, 3)),
+    ("linear_scan", _LINEAR, (27, 18, 24, 3)),
+    ("linear_scan", _LINEAR, (27, 3, 168, 3)),
     ("linear_scan", _LINEAR, (32, 42, 32, 16)),
     ("linear_scan", _LINEAR, (8, 336, 32, 16)),
     ("linear_scan", _LINEAR, (4, 4, 207, 32)),
@@ -41,17 +47,31 @@ def step(case: Any, backend: str) -> Step:
     return forward_and_backward(partial(run, backend), convert(tensors, torch.float32))
 
 
+def forward_alone(case: Any, backend: str) -> Step:
+    run, tensors = case
+    return partial(run, backend, **convert(tensors, torch.float32))
+
+
+def _mambapy(_: str, a: torch.Tensor, b: torch.Tensor) -> list[torch.Tensor]:
+    return [pscan(a, b) if a.ndim == 4 else pscan(a[..., None], b[..., None])]
+
+
 def main() -> None:
-    rows = [["op", "shape", "kernel ms", "vs eager", "vs mambapy", "kernel MB", "eager MB"]]
+    header = ["op", "shape", "kernel ms", "vs eager", "vs mambapy", "forward alone vs eager"]
+    rows = [[*header, "kernel MB", "eager MB"]]
     for name, make, shape in CASES:
         case = make(*shape)
         steps = [step(case, "numba"), step(case, "reference")]
         if name == "linear_scan":
-            steps.append(step((lambda _, a, b: [pscan(a, b)], case[1]), ""))
+            steps.append(step((_mambapy, case[1]), ""))
         ours, *others = seconds(*steps, rounds=15)
         ratios = [f"{other / ours:.1f}x" for other in others] + [""]
+        kernel, eager = seconds(
+            *(forward_alone(case, x) for x in ("numba", "reference")), rounds=15
+        )
+        ratios[2:] = [f"{eager / kernel:.1f}x"]
         memory = [f"{peak_megabytes(s):.1f}" for s in steps[:2]]
-        rows.append([name, str(shape), f"{ours * 1e3:.2f}", *ratios[:2], *memory])
+        rows.append([name, str(shape), f"{ours * 1e3:.2f}", *ratios, *memory])
     print(f"{torch.get_num_threads()} threads\n\n{markdown(rows)}\n")
 
     rows = [["op", "shape", "time at ten times the length"]]
