@@ -16,7 +16,12 @@ Step = Callable[[], Any]
 
 
 def forward_and_backward(run: Callable[..., Sequence[Tensor]], tensors: dict[str, Tensor]) -> Step:
-    """One pass each way through `run(**tensors)`, to the gradient of every input."""
+    """One pass each way through `run(**tensors)`, to the gradient of every input.
+
+    Args:
+        run: A function that returns a sequence of tensors.
+        tensors: Its arguments, by name.
+    """
     upstream: list[Tensor] = []
 
     def step() -> Any:
@@ -39,8 +44,22 @@ def _timed(step: Step, repeats: int) -> float:
     return (time.perf_counter() - began) / repeats
 
 
+def once(step: Step) -> float:
+    """The seconds of a single call.
+
+    Args:
+        step: The work, which gets no warm-up.
+    """
+    return _timed(step, 1)
+
+
 def seconds(*steps: Step, rounds: int = 5) -> list[float]:
-    """The median time of each step. They take turns, so that drift in the machine hits all."""
+    """The median time of each step. They take turns, so that drift in the machine hits all.
+
+    Args:
+        *steps: The contestants.
+        rounds: How many turns each gets, of about 30 ms.
+    """
     for step in steps:
         _timed(step, 1)
     repeats = [max(1, min(200, int(0.03 / _timed(step, 1)))) for step in steps]
@@ -49,7 +68,11 @@ def seconds(*steps: Step, rounds: int = 5) -> list[float]:
 
 
 def as_cuda_graph(step: Step) -> Step:
-    """The same work without the cost of launching it from Python."""
+    """The same work without the cost of launching it from Python.
+
+    Args:
+        step: Work on a GPU that never waits for the device.
+    """
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(2):
@@ -62,7 +85,12 @@ def as_cuda_graph(step: Step) -> Step:
 
 
 def peak_megabytes(step: Step, warm_up: bool = True) -> float:
-    """The most memory that a step holds beyond what was there before. On a CPU it needs Linux."""
+    """The most memory that a step holds beyond what was there before. On a CPU it needs Linux.
+
+    Args:
+        step: The work.
+        warm_up: Whether to run it once before, so that what it keeps doesn't count.
+    """
     if warm_up:
         step()
     gc.collect()
@@ -84,12 +112,20 @@ def peak_megabytes(step: Step, warm_up: bool = True) -> float:
 
 
 def markdown(rows: Sequence[Sequence[object]]) -> str:
-    """A table whose first row is its header."""
+    """A table as text.
+
+    Args:
+        rows: The header, and then the other rows.
+    """
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
     return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
 
 
 def show(table: Any) -> None:
-    """Print a pandas table as Markdown."""
+    """Print a pandas table as Markdown.
+
+    Args:
+        table: A data frame, whose index becomes the first columns.
+    """
     rows = table.astype(object).reset_index().to_numpy().tolist()
     print(f"\n{markdown([[*(name or '' for name in table.index.names), *table.columns], *rows])}\n")
