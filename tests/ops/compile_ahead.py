@@ -32,12 +32,16 @@ def compile_only(kernel, grid, *args, **constants):
     print(kernel.fn.__module__.split(".")[-2], kernel.fn.__name__, len(compiled.asm["cubin"]))
 
 
+def with_shared_decays(run, tensors):
+    return run, tensors | {"a": tensors["a"][..., :1]}
+
+
 triton.runtime.driver.set_active(Target())
 _gpu.launch = compile_only
 # Compiling is slow. Each architecture takes every other case, and so meets every kernel.
 CASES = [
     (linear_case(64, 4, 512, h0=False), torch.bfloat16),
-    (linear_case(1, 4096, 32), torch.float32),
+    (with_shared_decays(*linear_case(1, 4096, 32)), torch.float32),
     (kalman_case(2, 21, 32, state=8, hidden=8), torch.float16),
     (kalman_case(2, 21, 5, dt=True), torch.float32),
     (filter_case(3, 20, periods=()), torch.float32),

@@ -67,6 +67,27 @@ def test_linear_scan_resumes_from_h0(seed, cut):
     torch.testing.assert_close(rest, whole[:, cut:])
 
 
+@st.composite
+def strided(draw, x, broadcasts=False):
+    """Those values in memory with shuffled axes, holes and an offset, or a part that broadcasts."""
+    for axis in range(x.ndim if broadcasts else 0):
+        x = x.narrow(axis, 0, 1) if draw(st.booleans()) else x
+    order, gap = draw(st.permutations(range(x.ndim))), draw(st.integers(1, 2))
+    room = x.new_full([*(x.shape[axis] for axis in order), gap], torch.nan)[..., -1]
+    return room.permute([order.index(axis) for axis in range(x.ndim)]).copy_(x)
+
+
+@settings(seeded, max_examples=100)
+@given(
+    st.lists(st.sampled_from([1, 2, 3, 5, 17]), min_size=2, max_size=5), st.booleans(), st.data()
+)
+def test_linear_scan_reads_any_strides(shape, h0, data):
+    run, tensors = linear_case(*shape, h0=h0)
+    tensors = {name: data.draw(strided(x, broadcasts=name == "a")) for name, x in tensors.items()}
+    expected = values_and_grads(run, "reference", tensors)
+    assert_all_close(values_and_grads(run, "numba", tensors), expected, 1e-12)
+
+
 @seeded
 @given(seeds, st.integers(1, 39))
 def test_later_values_change_no_earlier_result(seed, cut):
