@@ -125,7 +125,8 @@ def pretrain(place: Place, sizes: Sizes, steps: int) -> torch.nn.Module:
         return rand(*shape, **options).to(device)
 
     with (
-        place.autocast(),
+        # As in a fit, autocast covers the forward pass alone.
+        mock.patch.object(pretraining, "_loss", place.autocast()(pretraining._loss)),
         mock.patch.object(torch, "rand", drawn_on_cpu),
         mock.patch.object(torch.cuda, "is_available", return_value=place.device == "cuda"),
         mock.patch.object(synthetic, "CALENDARS", calendars),
