@@ -4,6 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from koss_plugins.adapters.darts.training import TrainingAdapter
+from koss_plugins.adapters.docstrings import (
+    BOTH_MODELS,
+    DARTS,
+    KOSS_ONLY,
+    TIMEPRO_ONLY,
+    with_arguments,
+)
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
 from koss_plugins.layers.hyper_state_block import FusionKind
@@ -13,25 +20,12 @@ from koss_plugins.networks.bounds import BoundsSetting
 from koss_plugins.ops import Backend
 
 
+@with_arguments(DARTS, BOTH_MODELS, KOSS_ONLY)
 class KOSSModel(TrainingAdapter):
-    """A pretrained state-space forecaster whose selection is a Kalman gain.
+    """A pretrained state-space forecaster for Darts, which takes each component on its own.
 
-    It forecasts each component on its own, and reads NaN as missing. The hyperparameters are those
-    of `koss_plugins.KOSS`, and docs/models.md describes them.
-
-    Args:
-        input_chunk_length: The most steps of history that a forecast reads. None is 2,048, and
-            lets a series be of any length.
-        output_chunk_length: Steps to forecast at once. It must be given.
-        output_chunk_shift: Steps to skip between the two.
-        gain_bounds: Least and greatest gain that an observation gets, each a number or the name
-            of a covariate's component.
-        dt_column: The covariate's component that holds the time since the previous row.
-        max_steps: Training steps. None suits them to the data, and 0 forecasts without training.
-            Give `n_epochs` instead for whole passes over the data.
-        use_static_covariates: Whether to read the static covariates of the series.
-        **host_arguments: What every Darts torch model takes, such as `likelihood`, `add_encoders`
-            and `pl_trainer_kwargs`. The loss is the absolute error unless you give `loss_fn`.
+    It is the model of `koss_plugins.KOSS`, and reads NaN as missing.
+    `KOSSModel(output_chunk_length=12)` is enough, and docs/koss.md says how it works.
     """
 
     config_class = KOSSConfig
@@ -70,11 +64,12 @@ class KOSSModel(TrainingAdapter):
         super().__init__(**named_arguments(locals()), **host_arguments)
 
 
+@with_arguments(DARTS, BOTH_MODELS, TIMEPRO_ONLY)
 class TimeProModel(TrainingAdapter):
-    """The forecaster of `KOSSModel`, with one state over components and one over lags.
+    """The forecaster of `KOSSModel`, in which the components of a series inform each other.
 
-    The components of a series inform each other, and NaN is missing. The hyperparameters are those
-    of `koss_plugins.TimePro`, and the other arguments are those of `KOSSModel`.
+    It is the model of `koss_plugins.TimePro`, and reads NaN as missing. What the arguments and
+    docs/timepro.md call a series is a component in Darts.
     """
 
     config_class = TimeProConfig

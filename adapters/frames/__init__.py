@@ -32,11 +32,14 @@ def prepare_frame(
     `<covariate>_missing` is 1 there. A frame without the target, such as a `futr_df`, gets no mask.
 
     Args:
-        df: The long frame. It is not changed.
-        freq: The step, as given to `NeuralForecast`.
+        df: The frame, with a row for each series and time. It is not changed.
+        freq: The time step, as given to `NeuralForecast`.
         fill: For any column, what its blanks stand for: a value, or "previous" for the series' last
             one. `{"y": "previous"}` suits the host's built-in models, which can't take NaN.
         align_ends: Whether to extend every series to the last time of any, as TimePro needs.
+        id_col: The column that names each row's series.
+        time_col: The column of times, or of step numbers.
+        target_col: The column of values to forecast.
 
     Raises:
         ValueError: For a repeated time, a time between two steps or far from all others, an

@@ -5,6 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from koss_plugins.adapters.docstrings import (
+    BOTH_MODELS,
+    KOSS_ONLY,
+    NEURALFORECAST,
+    TIMEPRO_ONLY,
+    with_arguments,
+)
 from koss_plugins.adapters.neuralforecast.training import TrainingAdapter
 from koss_plugins.adapters.signatures import named_arguments
 from koss_plugins.layers.derivative import DerivativeKind
@@ -15,43 +22,13 @@ from koss_plugins.networks.bounds import BoundsSetting
 from koss_plugins.ops import Backend
 
 
+@with_arguments(NEURALFORECAST, BOTH_MODELS, KOSS_ONLY)
 class KOSS(TrainingAdapter):
-    """A pretrained state-space forecaster whose selection is a Kalman gain.
+    """A pretrained state-space forecaster for NeuralForecast, which takes each series on its own.
 
-    The block that sets the gains is that of Wang et al., arXiv 2512.16723.
-
-    Args:
-        h: Steps to forecast.
-        input_size: The most steps of history that a forecast reads. None is 2,048.
-        periods: Up to two seasonal periods, in steps. None finds them in the data.
-        bounds: What forecasts stay within. "auto" keeps a series that was never negative at 0 or
-            above, and one that never fell from falling. Otherwise (lower, upper), each a number or
-            None; "increasing"; or None for no bounds.
-        hidden_size: Channels of a block.
-        state_size: States per channel.
-        n_layers: Number of blocks.
-        head_size: Width of the decoder.
-        patch_length: Time steps per token of a model that was saved in formats 1 to 3.
-        dropout: Share of the block's state that the decoder goes without in training.
-        spectral_loss: Share of the MAE that training takes on the spectrum of the errors.
-        window_map: Whether a fit may add the opinion of a small network made for the dataset.
-        omega_cutoff: Where the derivative's pass band ends, in radians per step.
-        derivative: "spectral", or the lighter "wavelet".
-        segment_length: Steps for which the block's gain sees one state. 1 is the exact closed loop.
-        gain_hidden_size: Width of the blocks' gain networks.
-        gain_warmup_steps: Training steps for which a gain that isn't pretrained is held at 0.5.
-        gain_l2: Weight of the penalty on the gain networks.
-        gain_bounds: Least and greatest gain that an observation gets, each a number or the name
-            of a column.
-        dt_column: The column that holds the time since the previous row, if that varies.
-        backend: "auto", "reference", "numba" or "triton".
-        loss: Any NeuralForecast loss. None is MAE.
-        learning_rate: Peak rate of AdamW.
-        weight_decay: AdamW's decay, on linear layers only.
-        max_steps: Training steps. None suits them to the data, and 0 forecasts without training.
-        windows_batch_size: Forecast origins per training step.
-        **host_arguments: What every NeuralForecast model takes, such as `futr_exog_list`,
-            `scaler_type` and the arguments of Lightning's `Trainer`.
+    Kalman filters track the level, trend and seasons of a series. The state block of Wang et al.
+    (arXiv 2512.16723) decides how far they believe each value. `KOSS(h=12)` is enough, and
+    docs/koss.md says how it works.
     """
 
     config_class = KOSSConfig
@@ -90,29 +67,12 @@ class KOSS(TrainingAdapter):
         super().__init__(**named_arguments(locals()), **host_arguments)
 
 
+@with_arguments(NEURALFORECAST, BOTH_MODELS, TIMEPRO_ONLY)
 class TimePro(TrainingAdapter):
-    """The forecaster of `KOSS`, with a state through which related series inform each other.
+    """The forecaster of `KOSS`, with a state block through which related series inform each other.
 
-    That state has one part over series and one over lags. It is a variant of the model of Ma et al.
-    (arXiv 2505.20774); docs/timepro.md says how they differ. Arguments that are not listed here
-    mean what they do for `KOSS`.
-
-    Args:
-        n_series: Number of series in the data. None takes any number.
-        state_size: Size of each of the two states, per series.
-        lags: Delays in raw time steps: the longest, a list, or "auto" to find 16 in the
-            training part.
-        rank: Width of the two factors of the variable correlation.
-        mixing_dropout: Share of series that train on a window without hearing from the others.
-        series_per_step: The most series that share a scan in training. None is all of them.
-        fusion: "outer" for the product of the two states, or "concat".
-        variable_branch: Whether series inform each other.
-        time_branch: Whether to keep the state over lags.
-        instance_norm: False also shows the block each value on the scale of the training part.
-        differencing: Whether to forecast changes and add them up.
-        gradient_checkpointing: Whether to recompute each block in the backward pass.
-        windows_batch_size: Forecast origins per training step, each with the series of its scan.
-            None makes that 640 forecasts in all.
+    The series must end at the same time, which `prepare_frame` sees to. This is not the published
+    model of the same name (Ma et al., arXiv 2505.20774); docs/timepro.md says how it works.
     """
 
     MULTIVARIATE = True
