@@ -26,11 +26,21 @@ def is_png(path):
     return Path(path).read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_demo_beats_seasonal_naive(run, capsys):
-    run("demo")
-    ours, naive = map(float, re.findall(r"\d+\.\d", capsys.readouterr().out))
+def test_the_demo_beats_seasonal_naive_and_leaves_only_its_picture(run, capsys):
+    first_table = run("demo")["first_table"]
+    printed = capsys.readouterr().out
+    ours, naive = map(float, re.findall(r"\d+\.\d", printed)[:2])
     assert ours < naive
+    assert int(re.search(r"95% interval holds (\d+)", printed)[1]) >= 9
+    assert [path.name for path in Path().iterdir()] == ["demo.png"]
     assert is_png("demo.png")
+
+    table = first_table((ROOT / "README.md").read_text(encoding="utf-8"))
+    assert "Chronos-2" in table
+    assert printed.endswith(f"{table}\n")
+    assert len(printed.removesuffix(f"{table}\n").splitlines()) < 10
+    two_tables = "Text\n\n| [A](a.md) | B |\n|---|---|\n| `long` | **1** |\n\n| C |\n|---|\n"
+    assert first_table(two_tables) == "  A     B\n  long  1"
 
 
 def test_the_pipeline(run):
