@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/demo
 	$(BIN)/python examples/demo.py
@@ -15,10 +15,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Afresh each time, or a broken link in an unchanged page would pass.
+docs: .venv/installed
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
+	@echo "Open build/docs/README.html"
+
 # The package itself accepts any torch from 2.11 on. Most of the libraries' files are never imported,
 # so bytecode is written on first use.
 .venv/demo: EXTRAS := plot
-.venv/installed: EXTRAS := darts,dev,export,plot
+.venv/installed: EXTRAS := darts,dev,docs,export,plot
 .venv/demo .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[$(EXTRAS)]"
