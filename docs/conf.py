@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from sphinx.util.inspect import signature, stringify_signature
+
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 project = html_title = "koss_plugins"
@@ -18,6 +20,7 @@ html_theme = "furo"
 html_show_copyright = html_copy_source = False
 highlight_language = "none"
 myst_heading_anchors = 4
+smartquotes = False  # "auto" is a value to type
 
 default_role = "literal"  # docstrings put code in single backticks, as Markdown does
 autodoc_member_order = "bysource"
@@ -69,6 +72,23 @@ def _keep_indented_blocks(
             lines[i:i] = ["::", ""]
 
 
+def _constructor_signature(
+    app: Any, kind: str, name: str, thing: Any, options: Any, found: str | None, returns: Any
+) -> tuple[str, None] | None:
+    """Darts' metaclass hides it, and with it the defaults."""
+    if kind != "class" or found != "(*args, **kwargs)":
+        return None
+    own = signature(thing.__init__, bound_method=True)
+    return stringify_signature(own, show_return_annotation=False, unqualified_typehints=True), None
+
+
+def _skip_tuple_fields(app: Any, kind: str, name: str, thing: Any, *_: Any) -> bool | None:
+    """A named tuple's own docstring describes them."""
+    return True if str(thing.__doc__).startswith("Alias for field number") else None
+
+
 def setup(app: Any) -> None:
     app.connect("source-read", _add_contents)
     app.connect("autodoc-process-docstring", _keep_indented_blocks, priority=400)  # before napoleon
+    app.connect("autodoc-process-signature", _constructor_signature)
+    app.connect("autodoc-skip-member", _skip_tuple_fields)
