@@ -10,7 +10,6 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from koss_plugins.layers.filters import Ahead
 from koss_plugins.networks import KOSSConfig, Shapes, TimeProConfig, Window
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.pretrained import start_from
@@ -99,10 +98,9 @@ def copied(network: FilterNetwork, place: Place) -> FilterNetwork:
 def backtest(place: Place, sizes: Sizes, network: FilterNetwork, stride: int = 1) -> Tensor:
     """The forecasts from the origins after the training part, in one scan."""
     window = made_up(sizes).map(lambda x: x[..., sizes.length - sizes.lookback :].to(place.device))
-    origins = sizes.lookback + torch.arange(0, sizes.origins, stride, device=place.device)
-    steps = 1 + torch.arange(sizes.horizon, device=place.device).expand(1, len(origins), -1)
+    origins = range(sizes.lookback, sizes.lookback + sizes.origins, stride)
     with place.autocast():
-        return network(window, Ahead(origins[None, :, None], steps)).location.cpu()
+        return network.backtest(window, origins).location.cpu()
 
 
 def pretrain(place: Place, sizes: Sizes, steps: int) -> torch.nn.Module:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from koss_plugins._shapes import Bool, Float, Int
-from koss_plugins.layers.time_axis import Timeline, Trail, at
+from koss_plugins.layers.time_axis import Timeline, Trail, at, span
 from koss_plugins.ops import GainNetwork, StateSpace, kalman_resume
 
 State: TypeAlias = dict[torch.dtype, Float[Tensor, "batch _size"]]
@@ -45,9 +45,9 @@ class Carry(Timeline):
         if self._is_ragged:
             end = at(trail.whole(), self._lengths + torch.arange(reach, device=now.device))
         elif reach <= steps:
-            end = now[:, steps - reach : steps]
+            end = span(now, steps - reach, reach)
         else:
-            end = trail.whole()[:, steps : steps + reach]
+            end = span(trail.whole(), steps, reach)
         self._remember(end)
         return trail
 
@@ -87,7 +87,8 @@ class Carry(Timeline):
     def scan(self, a: Tensor | None, b: Tensor, period: int = 1, reach: int = 1) -> Trail:
         b = b.long() if b.dtype == torch.bool else b
         before = self._recall(b, (max(period, reach), *b.shape[2:]))
-        return self._remember_end(Trail(self._scanned(a, b, period, before[:, -period:]), before))
+        start = span(before, before.shape[1] - period, period)
+        return self._remember_end(Trail(self._scanned(a, b, period, start), before))
 
     def blocks(self, x: Tensor, size: int) -> Tensor:
         steps = torch.arange(x.shape[1] + size, device=x.device) - self._phase(size)

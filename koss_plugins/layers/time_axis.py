@@ -20,6 +20,11 @@ def lagged(x: Float[Tensor, "batch time *channels"], lag: int) -> Tensor:
     return pad(x, (*[0, 0] * (x.ndim - 2), lag, -lag))
 
 
+def span(x: Float[Tensor, "batch time *channels"], first: int, steps: int) -> Tensor:
+    """So many steps from `first`. A slice of them all would be one more node in an export."""
+    return x if steps == x.shape[1] else x[:, first : first + steps]
+
+
 def at(x: Float[Tensor, "batch time *channels"], steps: Int[Tensor, " batch *steps"]) -> Tensor:
     """`x[steps]` in each row, as (batch, *steps, *channels). A step outside gives the nearest."""
     rows = torch.arange(x.shape[0], device=x.device).view(-1, *[1] * (steps.ndim - 1))
@@ -48,7 +53,7 @@ class Trail(NamedTuple):
             return lagged(self.now, lag)
         steps = self.now.shape[1]
         source = self.before if steps <= lag else self.whole()
-        return source[:, self.reach - lag :][:, :steps]
+        return span(source, self.reach - lag, steps)
 
     def nearest(self, steps: Int[Tensor, " batch *steps"]) -> Tensor:
         """As the function `at`, with steps that count from the start of the stretch."""
@@ -129,7 +134,8 @@ class Timeline:
         """`start` holds the `period` steps before the first."""
         steps = b.shape[1]
         if start is not None and steps <= period:
-            return b + start[:, :steps] if a is None else a * start[:, :steps] + b
+            start = span(start, 0, steps)
+            return b + start if a is None else a * start + b
         if period > 1:
             a = _folded(a, period) if a is not None and a.ndim == b.ndim else a
             h = self._scanned(a, _folded(b, period), 1, None if start is None else start[:, None])

@@ -21,7 +21,7 @@ LONGEST_WINDOW = 2**17
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkConfig:
-    """The hyperparameters of every network. docs/models.md describes them."""
+    """The hyperparameters of every network. adapters/docstrings.py describes them."""
 
     name: ClassVar[str]
     recipe: ClassVar[Recipe]

@@ -20,7 +20,7 @@ from koss_plugins.networks.window import Shapes
 
 @dataclass(frozen=True, kw_only=True)
 class KOSSConfig(NetworkConfig):
-    """KOSS's hyperparameters. docs/models.md describes them."""
+    """KOSS's hyperparameters. adapters/docstrings.py describes them."""
 
     name: ClassVar[str] = "KOSS"
     recipe: ClassVar[Recipe] = Recipe(

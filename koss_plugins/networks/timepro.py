@@ -46,7 +46,7 @@ _NEW_LR_SCALE = 1.0
 
 @dataclass(frozen=True, kw_only=True)
 class TimeProConfig(NetworkConfig):
-    """TimePro's hyperparameters. docs/models.md describes them."""
+    """TimePro's hyperparameters. adapters/docstrings.py describes them."""
 
     name: ClassVar[str] = "TimePro"
     recipe: ClassVar[Recipe] = Recipe(

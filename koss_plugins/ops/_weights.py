@@ -10,7 +10,14 @@ from koss_plugins._shapes import Float
 
 
 class GainNetwork(NamedTuple):
-    """Two layers with a ReLU between them. The first input is the innovation."""
+    """Two layers with a ReLU between them. The first input is the innovation.
+
+    Args:
+        w1: The first layer's weights.
+        b1: Its biases.
+        w2: The second layer's weights.
+        b2: Its biases.
+    """
 
     w1: Float[Tensor, "hidden inputs"]
     b1: Float[Tensor, " hidden"]
@@ -29,7 +36,14 @@ class GainNetwork(NamedTuple):
 class StateSpace(NamedTuple):
     """The diagonal system of each channel of `kalman_scan`.
 
-    The scan is stable for `A <= 0` and `|C| <= 0.9`. `A` includes the learned step rate.
+    The scan is stable for `A <= 0` and `|C| <= 0.9`.
+
+    Args:
+        A: The rate at which each state decays, with the learned step rate in it.
+        C: How strongly the gain acts on each state.
+        predictor: From the states to the expected input.
+        readout: From the states to the output.
+        skip: From the input straight to the output.
     """
 
     A: Float[Tensor, "channels state"]
@@ -42,13 +56,13 @@ class StateSpace(NamedTuple):
 class FilterDynamics(NamedTuple):
     """How `observation_filter` carries its level, trend and spread from step to step.
 
-    `rates` holds six non-negative numbers; the last three are at most 1:
-
-    0. `level_decay`, 1. `trend_decay`, 2. `spread_growth`: per unit of elapsed time.
-    3. `level_share`, 4. `trend_share`: of each correction.
-    5. `spread_share`: how far the spread moves towards each innovation's size.
-
-    `mix[t, p]` weighs the filtered value `periods[p]` steps before step `t`.
+    Args:
+        rates: Six non-negative numbers. The level's decay, the trend's decay and the spread's
+            growth are per unit of elapsed time. The other three are at most 1: the level's and
+            the trend's share of each correction, and how far the spread moves towards the size of
+            each innovation.
+        mix: `mix[t, p]` weighs the filtered value `periods[p]` steps before step `t`.
+        periods: Those distances, in steps.
     """
 
     rates: Float[Tensor, "6"]
@@ -57,13 +71,19 @@ class FilterDynamics(NamedTuple):
 
 
 class Filtered(NamedTuple):
-    """What `observation_filter` knows at each step."""
+    """What `observation_filter` knows at each step.
+
+    Args:
+        values: The filtered values.
+        gain: How far each observation was believed.
+        innovation: Each observation less its prior.
+        spread: The size that the innovation was expected to have. It grows over a gap.
+    """
 
     values: Float[Tensor, "batch time"]
     gain: Float[Tensor, "batch time"]
     innovation: Float[Tensor, "batch time"]
     spread: Float[Tensor, "batch time"]
-    """The size that the innovation was expected to have. It grows over a gap."""
 
 
 def split_like(flat: Float[Tensor, " total"], weights: Sequence[Tensor]) -> list[Tensor]:
