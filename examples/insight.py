@@ -28,7 +28,8 @@ shop["temperature"] = 13 - 8 * np.cos(days.day_of_year * 2 * np.pi / 365) + 3 * 
 shop["y"] = 100 + 0.05 * shop.index + 20 * (days.day_of_week >= 5) + random.normal(0, 4, 514)
 shop["y"] += 30 * shop["promotion"] + 3 * (shop["temperature"] - 15).clip(0)
 shop.loc[470, "y"] /= 10
-model = KOSS(14, loss=MQLoss(level=[80, 95]), futr_exog_list=["promotion", "temperature"], **quiet)
+known = ["promotion", "temperature"]
+model = KOSS(14, loss=MQLoss(level=[80, 95]), futr_exog_list=known, max_steps=0, **quiet)
 planner = NeuralForecast([model], freq="D")
 planner.fit(shop[:500])
 plan = explain(planner, futr_df=shop[500:])

@@ -169,6 +169,8 @@ class DartsAdapter(MixedCovariatesTorchModel):
         }
 
     def _setup_for_predict(self, n: int, dataset: Any, **options: Any) -> dict[str, Any]:
+        if isinstance(dataset, Histories):
+            dataset.is_predicted = True
         if self.model is not None and not (options.get("batch_size") or self.has_batch_size):
             options["batch_size"] = inference_windows(self.model.n_targets)
             if isinstance(dataset, Histories):

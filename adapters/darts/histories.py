@@ -23,6 +23,9 @@ _PLACE = "place"
 class Histories(SequentialTorchInferenceDataset):
     """For a model that reads all of a history. A sample holds one step, and says where it lies."""
 
+    is_predicted = False
+    """Whether the samples go to a `PredictingModule`. Nothing else can read them."""
+
     def ends(self, position: int) -> range:
         """Where the histories of a series end, counted back from its own end."""
         if self.bounds is None:
@@ -31,6 +34,11 @@ class Histories(SequentialTorchInferenceDataset):
         return range(first, last + 1, self.stride)
 
     def __getitem__(self, index: int) -> Any:
+        if not self.is_predicted:
+            raise ValueError(
+                "SHAP values belong to the lags of a window, so give the model an "
+                "input_chunk_length, or use koss_plugins.insight.explain"
+            )
         sample, place = super().__getitem__(index), (index, 0)
         if self.bounds is not None:
             position, end = self._find_list_index(index, self.cum_lengths, self.bounds, self.stride)
@@ -54,6 +62,8 @@ class PredictingModule(DartsModule):
         self._scanned = {}
 
     def predict_step(self, batch: TorchInferenceBatch, *args: Any, **kwargs: Any) -> Any:
+        if self._trainer is None or not self.trainer.predicting:  # as when SHAP calls
+            return super().predict_step(batch, *args, **kwargs)
         dataset, lookback = self.trainer.predict_dataloaders.dataset, self.input_chunk_length
         is_fed_back = not self.pred_n <= self.pred_roll_size == self.output_chunk_length
         self._distinct = None if is_fed_back or self.pred_mc_dropout else len(batch.past_target)

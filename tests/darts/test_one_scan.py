@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from darts.explainability import ShapExplainer
 from darts.utils.likelihood_models import QuantileRegression
 
 from koss_plugins import KOSSModel, TimeProModel
@@ -75,6 +76,12 @@ def test_forecasts_that_are_fed_back_read_all_the_history():
     for forecast in backtest(fitted, series, HELD_OUT, forecast_horizon=2 * H, stride=4):
         alone = by_itself(fitted, series, forecast)
         np.testing.assert_allclose(forecast.values(), alone, atol=1e-4)
+
+
+def test_shap_asks_for_a_window():
+    fitted = model(KOSSModel, input_chunk_length=None, max_steps=0).fit(waves(STEPS))
+    with pytest.raises(ValueError, match="give the model an input_chunk_length"):
+        ShapExplainer(fitted, background_series=waves(STEPS))
 
 
 def test_samples_share_one_scan(scanned):

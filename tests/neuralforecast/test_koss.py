@@ -35,7 +35,7 @@ def test_series_of_one_value_or_a_few_need_no_option():
     assert (found["forecast-hi-80"] - found["forecast-lo-80"]).min() > 0.1
 
 
-@pytest.mark.parametrize(("lookback", "oldest"), [(30, 30), (None, 2048)])
+@pytest.mark.parametrize(("lookback", "oldest"), [(30, 30), (2048, 2048)])
 def test_the_lookback_is_honoured_exactly(lookback, oldest):
     frame = panel(1, steps=2100)
     forecaster = fit(frame, **UNTRAINED | {"input_size": lookback})

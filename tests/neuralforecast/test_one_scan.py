@@ -9,7 +9,7 @@ from neuralforecast.losses.pytorch import DistributionLoss, MQLoss
 from koss_plugins import KOSS, TimePro
 from koss_plugins.networks.filtering import LONGEST_HISTORY
 from tests.neuralforecast.helpers import fit, panel
-from tests.signals import H
+from tests.signals import H, season
 
 STEPS, HELD_OUT = 120, 20
 STATIC = pd.DataFrame({"unique_id": range(3), "size": [1.0, 5.0, 2.0]})
@@ -92,9 +92,6 @@ def test_a_loaded_model_still_reads_all_of_a_long_history(tmp_path):
     rows = panel(series=1, steps=LONGEST_HISTORY + 500)
     fit(rows, input_size=None, max_steps=0).save(str(tmp_path))
     forecaster = NeuralForecast.load(str(tmp_path))
-    # All that is left of the series lies further back than any window.
-    rows["available_mask"] = 1.0 * (rows["ds"] < 300)
-    expected = forecaster.predict(rows[:300])["forecast"]
-    assert expected.std() > 0.2
-    found = forecaster.predict(rows[: 300 + 12 * 180])["forecast"]
-    assert np.corrcoef(found, expected)[0, 1] > 0.9
+    expected = season(len(rows) + H)[-H:]
+    rows["available_mask"] = 1.0 * (rows["ds"] < 300)  # further back than any training window
+    assert np.corrcoef(forecaster.predict(rows)["forecast"], expected)[0, 1] > 0.9
