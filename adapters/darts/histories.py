@@ -56,10 +56,11 @@ class PredictingModule(DartsModule):
     def on_predict_start(self) -> None:
         super().on_predict_start()
         self._scanned: dict[int, Forecast] = {}
+        self.network.shows_progress = self.trainer.progress_bar_callback is not None
 
     def on_predict_end(self) -> None:
         super().on_predict_end()
-        self._scanned = {}
+        self._scanned, self.network.shows_progress = {}, False
 
     def predict_step(self, batch: TorchInferenceBatch, *args: Any, **kwargs: Any) -> Any:
         if self._trainer is None or not self.trainer.predicting:  # as when SHAP calls

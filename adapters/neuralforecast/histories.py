@@ -18,6 +18,7 @@ from koss_plugins.networks.window import mapped
 class HistoryAdapter(NeuralForecastAdapter):
     """Without `input_size` the host's windows only say which forecasts it wants, and when."""
 
+    network: Any
     input_size: int
     valid_batch_size: int
     _scanned: Forecast | None = None
@@ -39,7 +40,11 @@ class HistoryAdapter(NeuralForecastAdapter):
             with self._bounded_batches(dataset, self.test_size, step_size):
                 return super().predict(dataset, test_size, step_size, *args, **kwargs)
         finally:
-            self.input_size = lookback
+            self.input_size, self.network.shows_progress = lookback, False
+
+    def on_predict_start(self) -> None:
+        super().on_predict_start()
+        self.network.shows_progress = self.trainer.progress_bar_callback is not None
 
     @contextmanager
     def _bounded_batches(self, dataset: Any, steps: int, stride: int) -> Iterator[None]:
@@ -89,7 +94,6 @@ class HistoryAdapter(NeuralForecastAdapter):
         window = self.whole_series(batch, pad(temporal, (lead, end - temporal.shape[-1])), self.h)
         if self.MULTIVARIATE:
             window = window.map(lambda x: x.flatten(0, 1)[None])
-        assert isinstance(self.network, FilterNetwork)
         return self.network.backtest(window, origins)
 
     def _sample_windows(

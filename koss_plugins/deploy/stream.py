@@ -18,12 +18,11 @@ from koss_plugins.deploy.readings import Reader
 from koss_plugins.deploy.replay import Replay
 from koss_plugins.layers.carry import flattened, has_begun, unflattened
 from koss_plugins.networks.estimates import update
-from koss_plugins.networks.scanning import Origins
+from koss_plugins.networks.scanning import PROGRESS_AFTER, Origins
 
 _NO_COVARIATES: Mapping[str, Any] = {}
 _MOST_REPLAYED = 2048  # steps forecast; with more, the arithmetic outweighs the calls
 _VALUES_AT_ONCE = 2**21
-_PROGRESS_AFTER = 5.0  # seconds
 
 
 class Estimate(NamedTuple):
@@ -127,7 +126,7 @@ class Stream:
         """On a copy, so that Ctrl-C leaves the stream as it was."""
         model, size = self._model, max(1, _VALUES_AT_ONCE // len(table))
         state = {dtype: x.clone() for dtype, x in self._state.items()}
-        for part in tqdm(table.split(size, -1), "Scanning", delay=_PROGRESS_AFTER, leave=False):
+        for part in tqdm(table.split(size, -1), "Scanning", delay=PROGRESS_AFTER, leave=False):
             window = model.window(self._inputs(part, part.shape[-1]))
             model.network.sweep(window, Origins([], 0), None, state, advances=True)
         for dtype, x in state.items():

@@ -53,7 +53,7 @@ class Decoder(nn.Module):
     Inputs that belong to a period come last, so a series without one costs less.
     """
 
-    quantile_gaps: Tensor
+    gap_sums: Tensor
 
     def __init__(self, state_size: int, width: int) -> None:
         super().__init__()
@@ -71,7 +71,9 @@ class Decoder(nn.Module):
                 layer.weight.mul_(factor)
                 layer.bias.zero_()
         gaps = torch.tensor(SCORES).diff() * math.sqrt(math.pi / 2) / math.log(2)
-        self.register_buffer("quantile_gaps", gaps, persistent=False)
+        below = torch.ones(len(gaps), len(KNOTS)).triu(1)  # which gaps lie below each knot
+        from_median = gaps[:, None] * (below - below[:, len(KNOTS) // 2, None])
+        self.register_buffer("gap_sums", from_median, persistent=False)
 
     def forward(
         self,
@@ -146,7 +148,5 @@ class Decoder(nn.Module):
             + (trend * slopes).sum(-1, keepdim=True) * distance
             + width * free
         )
-        rises = nn.functional.pad((softplus(gaps) * self.quantile_gaps).cumsum(-1), (1, 0))
-        middle = len(KNOTS) // 2
-        deviations = (rises - rises[..., middle : middle + 1]) * (width * unit)
+        deviations = (softplus(gaps.contiguous()) @ self.gap_sums) * (width * unit)
         return Decoded(latest + unit * median, deviations, hidden, unit * (log_elapsed / 4).exp())

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,9 +23,12 @@ _FORECASTS_AT_ONCE = 6_000  # steps ahead
 _STEPS_PER_ROW = 8  # what a row costs before it has a step
 _SHORTEST_STRETCH = 64
 _GPU_FACTOR = 128
+PROGRESS_AFTER = 5.0  # seconds
 
 Read: TypeAlias = Callable[[Any, Ahead], Any]
 """From a scan and origins within it to a record of (rows, origins, ...) tensors."""
+Report: TypeAlias = Callable[[int], Any]
+"""Takes how many more steps have been scanned or forecast."""
 
 
 class Part(NamedTuple):
@@ -65,6 +69,9 @@ class Origins(NamedTuple):
 
 class ScanningNetwork(Network):
     """A causal network in two halves: a scan of the history, and what is read from that."""
+
+    shows_progress = False
+    """Whether a sweep that takes long has a bar. A host's own bar moves only between batches."""
 
     def scan(self, rows: Rows) -> Any:
         """Its result has the rows as the field `rows`."""
@@ -110,12 +117,13 @@ class ScanningNetwork(Network):
 
         The window follows `state`. With `advances`, that is moved on to the window's end in place.
         """
-        by_batch = []
-        with without_autocast(window.values):
+        by_batch, (batch, series, length) = [], window.mask.shape
+        work = batch * series * (length + len(origins.at) * origins.steps)
+        with without_autocast(window.values), _progress(self.shows_progress, work) as report:
             for parts in self._in_parts(Part(window, state), origins.steps):
                 is_pooled = len(parts) > 1 and self.config.mixes_series
                 pools = self.pools(parts, origins) if is_pooled else Pools()
-                found = [self._through(part, origins, read, pools, advances) for part in parts]
+                found = [self._through(x, origins, read, pools, advances, report) for x in parts]
                 by_batch.append(joined(found, axis=1))
         return joined(by_batch, axis=0)
 
@@ -147,7 +155,7 @@ class ScanningNetwork(Network):
         return [*found, parts(slice(first, batch), highest)]
 
     def _through(
-        self, part: Part, origins: Origins, read: Any, pools: Pools, advances: bool
+        self, part: Part, origins: Origins, read: Any, pools: Pools, advances: bool, report: Report
     ) -> Any:
         (window, state), found, done = part, [], 0
         series, stretches = window.mask.shape[1], _stretches(part, pools)
@@ -162,6 +170,8 @@ class ScanningNetwork(Network):
                     shared = pools._replace(spans=pools.spans[:, :, done:][:, :, positions])
                     scanned = scanned._replace(rows=scanned.rows.with_pools(shared))
                 found.append(read(scanned, some.ahead(rows, first)))
+                report(rows.mask.shape[0] * len(some.at) * some.steps)
+            report(rows.mask.shape[0] * (last - first))
             done = count
             if advances or not is_last:
                 state = state_after(rows)
@@ -169,6 +179,18 @@ class ScanningNetwork(Network):
             assert part.state is not None
             part.state[dtype].copy_(x)
         return mapped(joined(found or [None], axis=1), lambda x: x.unflatten(0, (-1, series)))
+
+
+@contextmanager
+def _progress(is_shown: bool, total: int) -> Iterator[Report]:
+    if not is_shown:
+        yield lambda _: None
+        return
+    from tqdm.auto import tqdm
+
+    style = {"unit": " steps", "unit_scale": True, "leave": False}
+    with tqdm(desc="Scanning", total=total, delay=PROGRESS_AFTER, **style) as bar:
+        yield bar.update
 
 
 def state_after(rows: Rows) -> State:

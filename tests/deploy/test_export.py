@@ -85,8 +85,9 @@ def stepper(path):
     return functools.partial(onnxruntime.InferenceSession(path).run, ["forecast", "next_state"])
 
 
+# ONNX is written through `torch.export`, and examples/deploy.py takes KOSS that way.
 @pytest.mark.parametrize(
-    ("name", "suffix"), [("KOSS", ".onnx"), ("KOSSModel", QUICK), ("TimePro", ".pt2")]
+    ("name", "suffix"), [("KOSS", QUICK), ("KOSSModel", QUICK), ("TimePro", ".onnx")]
 )
 def test_the_step_form_matches_the_host(name, suffix, tmp_path):
     fitted, whole, expected = case(name)

@@ -88,6 +88,13 @@ def test_the_validation_loss_is_that_of_a_backtest(cls):
     assert loss == pytest.approx((found["forecast"] - found["y"]).abs().mean(), rel=1e-3)
 
 
+@pytest.mark.parametrize("is_shown", [True, False])
+def test_a_long_scan_has_a_bar_if_the_host_has_one(is_shown, monkeypatch, capsys):
+    monkeypatch.setattr("koss_plugins.networks.scanning.PROGRESS_AFTER", 0)
+    fit(panel(), input_size=None, max_steps=0, enable_progress_bar=is_shown).predict()
+    assert ("Scanning" in capsys.readouterr().err) == is_shown
+
+
 def test_a_loaded_model_still_reads_all_of_a_long_history(tmp_path):
     rows = panel(series=1, steps=LONGEST_HISTORY + 500)
     fit(rows, input_size=None, max_steps=0).save(str(tmp_path))

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from koss_plugins._shapes import Bool, Float
-from koss_plugins.ops._linear_scan.reference import linear_scan
+from koss_plugins.ops._backend import is_exporting
+from koss_plugins.ops._linear_scan.reference import by_doubling, linear_scan
 from koss_plugins.ops._weights import GainNetwork, StateSpace
 
 
@@ -34,13 +35,11 @@ def kalman_scan(
     segment_length: int,
 ) -> Float[Tensor, "batch time channels"]:
     h = x.new_zeros(x.shape[0], 1, *system.A.shape)  # the state at the segment's start
-    outputs = []
+    scan, outputs = by_doubling if is_exporting() else linear_scan, []
     for start in range(0, x.shape[1], segment_length):
         steps = slice(start, start + segment_length)
         elapsed = None if dt is None else dt[:, steps]
-        states = linear_scan(
-            *_segment(x[:, steps], dx[:, steps], system, network, elapsed, h), h[:, 0]
-        )
+        states = scan(*_segment(x[:, steps], dx[:, steps], system, network, elapsed, h), h[:, 0])
         outputs.append((system.readout * states).sum(-1))
         h = states[:, -1:]
     return torch.cat(outputs, dim=1) + system.skip * x
