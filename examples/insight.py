@@ -20,7 +20,7 @@ warnings.filterwarnings("ignore", module="pytorch_lightning|neuralforecast|torch
 quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 random = np.random.default_rng(0)
 
-# A shop sells more at weekends, on warm days, and 30 more under a promotion. One figure is mistyped.
+# A shop sells more at weekends, on warm days, and under a promotion. One figure is mistyped.
 days = pd.date_range("2024-02-05", periods=514)
 shop = pd.DataFrame({"unique_id": "ice cream", "ds": days, "promotion": random.random(514) < 0.12})
 weather = np.convolve(random.normal(size=523), 0.7 ** np.arange(10), "valid")

@@ -6,7 +6,7 @@ forecast if a covariate had its usual value, and which pattern would it go on re
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -63,10 +63,10 @@ class _Scenarios:
     def _delay(self, name: str) -> int:
         """A host may spread a covariate over several features, so look which ones it moves."""
         probe: Any = Inputs._make(x if x is None else torch.ones_like(x[:1]) for x in self.inputs)
-        before = self.model.window(probe).past
-        probe = probe._replace(past=probe.past.clone())
-        probe.past[:, :, self.model.layout.past.index(name)] = 2
-        is_moved = (self.model.window(probe).past != before).any(-1).any(1)[0]  # type: ignore[union-attr]
+        other = probe._replace(past=probe.past.clone())
+        other.past[:, :, self.model.layout.past.index(name)] = torch.nan
+        before, after = (cast(Tensor, self.model.window(x).past) for x in (probe, other))
+        is_moved = (after != before).any(-1).any(1)[0]
         return int(self.model.network.drivers.delays[is_moved].min())
 
     def window(self, usual: list[str], horizon: int | None = None) -> Window:

@@ -26,9 +26,11 @@ def _trust(table: pd.DataFrame) -> str:
 
 
 def _spectrum(table: pd.DataFrame) -> str:
-    if table.empty or not table["power"].any():
-        return "The data shows no variation."
-    period = table["period"][table["power"].idxmax()]
+    power = table["power"]
+    peaks = power[(power > power.shift()) & (power > power.shift(-1, fill_value=0))]  # not a trend
+    if peaks.empty:
+        return "No cycle stands out in the data."
+    period = table["period"][peaks.idxmax()]
     return f"The data's strongest swing has a period of about {period:.0f} steps."
 
 

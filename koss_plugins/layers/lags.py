@@ -52,7 +52,7 @@ def longest_lag(lags: Lags, input_size: int) -> int:
     """Whatever a fit finds."""
     if isinstance(lags, str):
         return longest_automatic(input_size)
-    return max(lags) if isinstance(lags, Sequence) else int(lags)
+    return int(max(lags) if isinstance(lags, Sequence) else lags)
 
 
 def longest_automatic(input_size: int) -> int:
