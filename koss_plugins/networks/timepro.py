@@ -205,8 +205,12 @@ class TimeProNetwork(FilterNetwork):
             return super().distribution(scan, ahead)
         every = torch.arange(1, 1 + self.shapes.horizon, device=ahead.steps.device)
         found = super().distribution(scan, ahead._replace(steps=every + 0 * ahead.origins))
-        asked, by_step = ahead.steps[..., None] - 1, ("median", "deviations", "hidden", "unit")
-        return found._replace(**{k: getattr(found, k).take_along_dim(asked, 2) for k in by_step})
+
+        def asked(x: Tensor) -> Tensor:  # `take_along_dim` would tie an export to its batch size
+            return x.gather(2, (ahead.steps[..., None] - 1).expand(-1, -1, -1, x.shape[-1]))
+
+        by_step = "median", "deviations", "hidden", "unit"
+        return found._replace(**{k: asked(getattr(found, k)) for k in by_step})
 
     def decode(
         self, scanned: Scanned, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None

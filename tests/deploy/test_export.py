@@ -53,8 +53,8 @@ print(json.dumps(found))
 FILES = {
     "KOSS": (".onnx", QUICK),
     "TimePro": (QUICK,),
-    "KOSSModel": (".pt2",),
-    "TimeProModel": (QUICK,),
+    "KOSSModel": (QUICK,),
+    "TimeProModel": (".pt2",),
 }
 
 
