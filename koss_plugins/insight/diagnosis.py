@@ -111,7 +111,7 @@ def diagnose(histories: list[History], fitted: Fitted, held_out: int) -> dict[st
         "changed. Fit on recent data, with refit=True or retrain=True in a backtest."
     )
     flat, period = _unused_period(histories, judged, held_out)
-    lookback = f"Raise {fitted.lookback_argument} to {2 * period}, two of the data's periods."
+    lookback = f"Raise {fitted.lookback_argument} to {4 * period}, four of the data's periods."
     if histories[0].model.lookback is None:
         lookback = f"Set periods=[{period}], which the data repeats with."
     shortfall, widening = _miscoverage(judged)

@@ -75,8 +75,8 @@ def test_a_high_rate_makes_the_loss_spike():
 def test_a_window_shorter_than_the_period_gives_a_flat_forecast():
     y = (T % 120 < 15) + wave(np.inf, 0.05)
     signs, error = diagnosed(y, held_out=240, input_size=24)
-    assert "Raise input_size to 240" in signs["flat forecast"]
-    signs, mended = diagnosed(y, held_out=240, input_size=240)
+    assert "Raise input_size to 480" in signs["flat forecast"]
+    signs, mended = diagnosed(y, held_out=240, input_size=480)
     assert signs == {}
     assert mended < error / 2
 
@@ -115,4 +115,4 @@ def test_darts_tells_what_was_held_out_and_gets_its_own_names():
     seen, unseen = (describe(fitted, data) for data in (None, series))
     measures = [i["diagnosis"].set_index("sign")["measure"]["overfitting"] for i in (seen, unseen)]
     assert np.isnan(measures).tolist() == [True, False]
-    assert any("input_chunk_length to 240" in text for text in drawn_text(unseen.plot("diagnosis")))
+    assert any("input_chunk_length to 480" in text for text in drawn_text(unseen.plot("diagnosis")))
