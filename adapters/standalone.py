@@ -17,6 +17,7 @@ from koss_plugins.networks import Forecast, Network, Window
 from koss_plugins.networks.estimates import Estimates, estimates
 from koss_plugins.networks.window import joined, mapped
 
+_STEPS_AT_ONCE = 2**18
 _DRAWS, _DRAWS_AT_ONCE = 1000, 2**22
 _LEVELS = (0.025, 0.1, 0.25, 0.75, 0.9, 0.975)
 
@@ -181,10 +182,21 @@ class History(NamedTuple):
             future = pad(future, (0, self.model.layout.horizon), value=torch.nan)
         return self.model.window(Inputs(y, past, future, static))  # type: ignore[arg-type]
 
-    def estimates(self) -> Float[Tensor, "3 series time"]:
-        """The estimate, gain and innovation at each step, from all the steps up to it."""
-        found = estimates(self.model.network, self.whole())
-        return self.model.in_units(found, self.inputs.y[None])[:, 0]
+    def estimates(self, lookback: int | None) -> Float[Tensor, "3 series time"]:
+        """The estimate, gain and innovation at each step, from all the steps up to it.
+
+        With the model's lookback, each comes from the latest half to whole of that.
+        """
+        model, y = self.model, self.inputs.y
+        if lookback is None:
+            return model.in_units(estimates(model.network, self.whole()), y[None])[:, 0]
+        hop, found = max(1, lookback // 2), []
+        ends = torch.arange(hop, y.shape[-1] + hop, hop)
+        for part in ends.split(max(1, _STEPS_AT_ONCE // (lookback * len(y)))):
+            inputs = self.windows(part)
+            every = model.in_units(estimates(model.network, model.window(inputs)), inputs.y)
+            found.append(every[..., -hop:])
+        return torch.cat(found, 1).transpose(1, 2).flatten(2)[..., : y.shape[-1]]
 
 
 class Outlook(NamedTuple):

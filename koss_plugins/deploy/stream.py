@@ -200,7 +200,7 @@ class Stream:
         """
         table, own = self._history(values, dt, covariates)
         inputs: Any = (x if x is None else x[0] for x in self._inputs(table, table.shape[-1]))
-        found = History(self._model, [], pd.Index([]), Inputs(*inputs)).estimates()[..., own]
+        found = History(self._model, [], pd.Index([]), Inputs(*inputs)).estimates(None)[..., own]
         is_labelled = isinstance(values, pd.Series | pd.DataFrame)
         steps = values.index if is_labelled else pd.RangeIndex(found.shape[-1])
         columns = list(Estimate._fields)

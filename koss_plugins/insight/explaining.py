@@ -51,13 +51,14 @@ def _table(history: History, times: pd.Index, columns: Mapping[str, Tensor]) -> 
 def _tables(batch: list[Outlook], given: Mapping[str, Any]) -> Iterator[tuple[str, pd.DataFrame]]:
     model, inputs = batch[0].history.model, _stacked(batch)
     usual = usual_values(model, inputs, given)
-    forecast, parts = split(model, inputs.latest(model.lookback), usual)
+    forecast, parts = split(model, read := inputs.latest(model.lookback), usual)
     fan = {"forecast": parts["forecast"]}
     fan |= {f"q{level:g}": x for level, x in model.quantiles(forecast).items()}
 
     cycles = (2 * period for period in model.network.periods.values[:1])
     shown = max(_FEWEST_SHOWN, _HORIZONS_SHOWN * model.layout.horizon, *cycles)
-    past = {"observed": inputs.y, "gain": latest_gains(model.network, model.window(inputs), shown)}
+    gain = latest_gains(model.network, model.window(read), shown)
+    past = {"observed": inputs.y, "gain": pad(gain, (shown - gain.shape[-1], 0), value=torch.nan)}
     for row, (history, times, _) in enumerate(batch):
         for name, axis, columns in (
             ("parts", times, parts),

@@ -17,7 +17,7 @@ _IMPULSE_LENGTH = 2048
 
 
 def _filter_table(history: History) -> pd.DataFrame:
-    filtered, gain, innovation = history.estimates()
+    filtered, gain, innovation = history.estimates(history.model.lookback)
     columns = {
         "observed": history.inputs.y,
         "filtered": filtered,
