@@ -54,7 +54,8 @@ def test_a_prepared_frame_suits_the_hosts_scalers_and_built_in_models(cls):
 
     for scaler in ("standard", "robust", "boxcox"):
         assert mae(forecast([model(cls, max_steps=2)], scaler)) < 0.1
-    both = [model(cls), NLinear(H, 12, max_steps=2, **QUIET)]
+    # torch 2.16 refuses the host's default schedule.
+    both = [model(cls), NLinear(H, 12, max_steps=2, num_lr_decays=1, **QUIET)]
     found = forecast(both, "boxcox", fill={"y": "previous"})
     assert mae(found) < 0.12
     assert found["NLinear"].notna().all()

@@ -29,7 +29,7 @@ def targets(found):
 
 @pytest.mark.parametrize("settings", [{}, {"whole_horizon": True}, {"shift": 3}], ids=str)
 def test_each_target_lies_its_steps_after_its_origin(settings):
-    for window, (origins, steps), target, weight, _ in draws(**settings):
+    for window, (origins, steps, _), target, weight, _ in draws(**settings):
         assert window.values.shape[-1] == 48
         assert settings.get("shift", 0) < steps.min() <= steps.max() <= 10
         known = -window.future[:, 0, 0].gather(1, (origins + steps).flatten(1)).view_as(target)
