@@ -22,7 +22,7 @@ history, held_out = series[:-12], series[-12:]
 template = KOSSModel(input_chunk_length=24, output_chunk_length=12, max_steps=30, random_state=1)
 tuned = tune(template, history, val_size=VALIDATION, num_samples=6)
 
-print(tuned.trials.drop(columns="failure").round(4).to_string(index=False))
+print(tuned.trials.drop(columns=["seconds", "failure"]).round(4).to_string(index=False))
 print(f"MAE over 1960: {metrics.mae(held_out, tuned.model.predict(12, verbose=False)):.1f}")
 tuned.plot().savefig("tuning.png", dpi=120)
 print("Saved tuning.png")

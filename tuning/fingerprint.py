@@ -32,6 +32,11 @@ def _parts(value: Any, depth: int) -> Iterator[bytes]:
 
 
 def fingerprint(value: Any) -> str:
+    """Ten hexadecimal digits.
+
+    Args:
+        value: Arrays, frames, plain values, and objects or containers of them.
+    """
     digest = hashlib.sha256()
     for part in _parts(value, 0):
         digest.update(part)

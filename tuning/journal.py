@@ -12,15 +12,26 @@ from ray import tune
 
 from koss_plugins.tuning.fingerprint import fingerprint
 
-_REPORTED = ("loss", "percent", "final_loss", "failure")
+_REPORTED = ("loss", "percent", "final_loss", "losses", "failure")
 
 
 def key_of(config: dict[str, Any], searched: list[str]) -> str:
+    """The name under which a trial is kept.
+
+    Args:
+        config: Its configuration.
+        searched: The names in it that differ between trials.
+    """
     return fingerprint({name: config[name] for name in searched})
 
 
 class Journal(tune.Callback):
-    """One small file for each trial, in the search's own folder."""
+    """One small file for each trial, in the search's own folder.
+
+    Args:
+        run_config: Ray's, with the name and the storage of the search.
+        searched: The names of the values that differ between trials.
+    """
 
     def __init__(self, run_config: Any, searched: list[str]) -> None:
         self.files, self.folder = run_config.storage_filesystem, str(run_config.storage_path)

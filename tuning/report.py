@@ -8,13 +8,19 @@ from ray import tune
 from tqdm.auto import tqdm
 
 from koss_plugins._figures import literal, new_figure
-from koss_plugins.tuning.staging import StagedSampler
+from koss_plugins.tuning.staging import StagedPlan
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
 class ProgressBar(tune.Callback):
+    """Counts the trials that have ended.
+
+    Args:
+        total: The most that the search may run.
+    """
+
     def __init__(self, total: int) -> None:
         self.total = total
         self.bar: Any = None
@@ -33,62 +39,67 @@ class ProgressBar(tune.Callback):
 
     def on_experiment_end(self, trials: list[Any], **_: Any) -> None:
         self.on_step_end(0, trials)
+        self.bar.total = self.bar.n  # a search may need fewer trials than it has
         self.bar.close()
 
 
-def trial_table(results: tune.ResultGrid, sampler: StagedSampler) -> pd.DataFrame:
-    """In the order of the plan. Only a trial that finished has a score."""
-    rows = []
-    for result in results:
-        config, metrics = result.config or {}, result.metrics or {}
-        # A later stage keeps an earlier one's values, so the last match is the trial's own.
-        matches = (n for n, point in enumerate(sampler.plan) if point.items() <= config.items())
-        number = max(matches, default=0)
-        score = metrics.get("final_loss", math.inf)
-        failure = str(result.error or metrics.get("failure", ""))
-        rows.append(
-            {
-                "trial": number,
-                "stage": ", ".join(sampler.stages[sampler.stage_of[number]]) or "baseline",
-                "status": "failed" if failure else "finished" if score < math.inf else "stopped",
-                "score": score if score < math.inf else math.nan,
-                "seconds": metrics.get("time_total_s"),
-                **{name: config.get(name) for name in sampler.baseline},
-                "failure": failure,
-            }
-        )
-    return pd.DataFrame(rows).sort_values("trial", ignore_index=True)
+def trial_table(plan: StagedPlan) -> pd.DataFrame:
+    """A row for each trial that has ended, with the columns that `Tuned` describes.
+
+    Args:
+        plan: That of a search which has run.
+    """
+    rows = [
+        {
+            "trial": number,
+            "stage": trial.stage,
+            "status": "finished"
+            if trial.loss < math.inf
+            else "failed"
+            if trial.failure
+            else "stopped",
+            "start": plan.trials.index(trial.start or trial),
+            "loss": trial.loss,
+            "noise": plan.noise(trial),
+            "score": plan.score(trial),
+            "seconds": trial.seconds,
+            "failure": trial.failure,
+        }
+        for number, trial in enumerate(plan.trials)
+    ]
+    table = pd.DataFrame(rows).replace(math.inf, math.nan)
+    for name in plan.trials[0].config:
+        values = [trial.config[name] for trial in plan.trials]
+        kind = object if None in values else None  # or None would turn whole numbers into floats
+        table.insert(len(table.columns) - 1, name, pd.Series(values, dtype=kind))
+    return table[[trial.has_ended for trial in plan.trials]]
 
 
 def _label(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.3g}"
     is_long = isinstance(value, tuple) and len(value) > 5
     return f"{len(value)} lags" if is_long else literal(value)
 
 
 def plot_stages(trials: pd.DataFrame) -> "Figure":
-    searched = trials["stage"][trials["stage"] != "baseline"].unique()
-    panels = [(stage, name) for stage in searched for name in stage.split(", ")]
-    figure = new_figure(max(1, len(panels)) * 3.2, 3.4)
-    grid = figure.subplots(1, max(1, len(panels)), sharey=True, squeeze=False)[0]
-    for axes, (stage, name) in zip(grid, panels, strict=False):
-        rows = trials[trials["stage"] == stage]
-        earlier = trials[trials["trial"] < rows["trial"].min()]
-        start = earlier.nsmallest(1, "score")
-        continuous = pd.api.types.is_float_dtype(trials[name]) and trials[name].min() > 0
-        groups = {
-            "start of the stage": (start, "k*"),
-            "finished": (rows.dropna(subset="score"), "o"),
-        }
-        for label, (group, style) in groups.items():
-            x = group[name] if continuous else group[name].map(_label)
-            axes.plot(x, group["score"], style, label=label, markersize=8)
-        ended = rows[name][rows["score"].isna()]
-        x, top = ended if continuous else ended.map(_label), axes.get_xaxis_transform()
-        axes.plot(x, [0.97] * len(x), "rx", transform=top, label="stopped or failed")
-        axes.set(xlabel=name, title=f"Stage {list(searched).index(stage) + 1}")
-        if continuous:
-            axes.set_xscale("log")
-        axes.tick_params("x", which="both", labelrotation=45)
-    grid[0].set_ylabel("Validation score")
+    """A panel for each stage, with each trial's loss and noise beside the loss to beat.
+
+    Args:
+        trials: A `trial_table`.
+    """
+    searched = trials[1:].groupby("stage", sort=False)
+    figure = new_figure(max(1, len(searched)) * 2.4, 3.6)
+    grid = figure.subplots(1, max(1, len(searched)), sharey=True, squeeze=False)[0]
+    for axes, (name, rows) in zip(grid, searched, strict=False):
+        starts = trials.loc[rows["start"].unique()]
+        axes.plot(starts[name].map(_label), starts["loss"], "k*", ms=10, label="to beat")
+        tried = rows[name].map(_label)
+        axes.errorbar(tried, rows["loss"], rows["noise"], fmt="o", label="trial and its noise")
+        ended, top = tried[rows["loss"].isna()], axes.get_xaxis_transform()
+        axes.plot(ended, [0.97] * len(ended), "rx", transform=top, label="stopped or failed")
+        axes.set_xlabel(name)
+        axes.margins(x=0.25)
+    grid[0].set_ylabel("Validation loss")
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     return figure

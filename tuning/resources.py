@@ -14,11 +14,22 @@ _APPLE = re.compile(r"accelerator_type:(Apple.?)?M\d(?!\d)")  # an M60 is NVIDIA
 
 
 class Share(NamedTuple):
+    """What one trial reserves.
+
+    Args:
+        cpu: CPUs.
+        gpu: GPUs, or a part of one.
+    """
+
     cpu: float
     gpu: float
 
     def at_once(self, nodes: list[Node]) -> int:
-        """How many trials fit."""
+        """How many trials fit.
+
+        Args:
+            nodes: The resources of each machine.
+        """
         needs = [(kind, need) for kind, need in (("CPU", self.cpu), ("GPU", self.gpu)) if need]
         return sum(
             min((int(node.get(kind, 0) / need + 1e-6) for kind, need in needs), default=1)
@@ -38,6 +49,10 @@ def share_of(nodes: list[Node], trials: int) -> Share:
     """GPUs are used unless that would more than halve the trials that run at once.
 
     The scans have no kernels for Apple's, which Ray counts too.
+
+    Args:
+        nodes: The resources of each machine.
+        trials: The most that could run at once.
     """
     on_cpus = _filling(nodes, trials, 0)
     with_gpus = [node for node in nodes if node.get("GPU") and not any(map(_APPLE.match, node))]
@@ -50,7 +65,11 @@ def share_of(nodes: list[Node], trials: int) -> Share:
 
 
 def cluster_nodes(trials: int) -> list[Node]:
-    """The nodes that an autoscaler may start, up to one of a kind for each trial, or else all."""
+    """The nodes that an autoscaler may start, up to one of a kind for each trial, or else all.
+
+    Args:
+        trials: The most that could run at once.
+    """
     from ray._private.state import state  # no public call tells what a cluster can grow to
 
     if not ray.is_initialized():

@@ -1,47 +1,27 @@
-"""Running a search on Ray Tune: resources, early stopping, resuming and failures."""
+"""Running a search on Ray Tune: resources, resuming and failures."""
 
 import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
-import pytorch_lightning as pl
+import numpy as np
 import torch
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import ConcurrencyLimiter, Searcher
-from ray.tune.search.optuna import OptunaSearch
-from ray.tune.search.sample import Domain
+from ray.tune.search.variant_generator import parse_spec_vars
+from ray.tune.utils.util import unflatten_dict
 
 from koss_plugins.networks import DivergenceError
 from koss_plugins.tuning.fingerprint import fingerprint
 from koss_plugins.tuning.journal import Journal, key_of
 from koss_plugins.tuning.resources import Share, cluster_nodes, share_of
-from koss_plugins.tuning.spaces import is_grid
-from koss_plugins.tuning.staging import StagedSampler
+from koss_plugins.tuning.staging import StagedPlan, Trial
 
-Objective: TypeAlias = Callable[[dict[str, Any], Any, "Reporter"], float]
-"""Takes a configuration, the data and a callback for the trainer, and gives the final loss."""
-
-CHECKS = 5  # validations in a trial
-
-
-class Reporter(pl.Callback):
-    """Tells Ray each validation loss. ASHA stops only a trial that also tells its progress."""
-
-    def __init__(self, metric: str, stoppable: bool) -> None:
-        self.metric, self.stoppable = metric, stoppable
-        self.losses: list[float] = []
-
-    def on_validation_end(self, trainer: pl.Trainer, module: pl.LightningModule) -> None:
-        if trainer.sanity_checking:
-            return
-        self.losses.append(float(trainer.callback_metrics[self.metric]))
-        percent = 100 * trainer.global_step // max(1, int(trainer.estimated_stepping_batches))
-        if percent < 100:
-            progress = {"percent": percent} if self.stoppable else {}
-            tune.report({"loss": self.losses[-1]} | progress)
+Objective: TypeAlias = Callable[[dict[str, Any], Any], np.ndarray]
+"""Takes a configuration and the data, and gives the `pooled` validation losses."""
 
 
 def trial_devices() -> dict[str, Any]:
@@ -50,51 +30,95 @@ def trial_devices() -> dict[str, Any]:
     return {"devices": 1} | ({} if has_gpu else {"accelerator": "cpu"})
 
 
+def check_finite(losses: np.ndarray) -> np.ndarray:
+    """The losses of a trial, unless it has diverged.
+
+    Args:
+        losses: Its validation losses.
+    """
+    if not np.isfinite(losses).all():
+        raise DivergenceError(f"the validation loss is {losses.mean()}")
+    return losses
+
+
+def none_finished(trials: int, cause: Any) -> RuntimeError:
+    """The error of a search that has no result.
+
+    Args:
+        trials: How many it ran.
+        cause: Why the first of them failed, if any did.
+    """
+    cause = cause or "the time budget ran out first"
+    return RuntimeError(f"none of the {trials} trials finished; the first cause: {cause}")
+
+
 def _trial(
     config: dict[str, Any],
     objective: Objective,
     data: Any,
-    metric: str,
-    baseline: dict[str, Any],
     searched: list[str],
     ended: dict[str, list[dict[str, Any]]],
 ) -> None:
     if reports := ended.get(key_of(config, searched)):
-        for report in reports:  # ASHA and the later stages then decide as they did before
+        for report in reports:  # a scheduler and the later stages then decide as they did before
             tune.report(report)
         return
     torch.set_num_threads(max(1, int(tune.get_context().get_trial_resources().head_cpus)))
-    # The baseline always runs to its end, so that the winner has beaten it there.
-    reporter = Reporter(metric, stoppable=not baseline.items() <= config.items())
     try:
-        loss, failure = objective(config, data, reporter), ""
+        losses = check_finite(objective(config, data))
+        loss, outcome = float(losses.mean()), {"losses": losses.tolist(), "failure": ""}
     except DivergenceError as error:  # raised, it would cost a new worker
-        loss, failure = math.inf, str(error)
-    if not (failure or math.isfinite(loss)):
-        loss, failure = math.inf, f"the validation loss is {loss}"
-    tune.report({"loss": loss, "final_loss": loss, "failure": failure})
+        loss, outcome = math.inf, {"failure": str(error)}
+    tune.report({"loss": loss, "final_loss": loss} | outcome)
 
 
-class StagedSearch(OptunaSearch):
-    """Holds a stage back until the one before it has ended."""
+class _StagedSearch(Searcher):
+    """Hands Ray the trials of a plan."""
 
-    def __init__(self, sampler: StagedSampler) -> None:
-        super().__init__(sampler=sampler)
+    def __init__(self, plan: StagedPlan) -> None:
+        super().__init__("loss", "min")
+        self.plan = plan
+        self.trials: dict[str, Trial] = {}
 
-    def suggest(self, trial_id: str) -> dict[str, Any] | None:
-        return None if self._sampler.must_wait(self._ot_study) else super().suggest(trial_id)
+    def set_search_properties(self, *_: Any, **__: Any) -> bool:
+        return True
 
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        """Only a trial's end counts."""
+    def suggest(self, trial_id: str) -> Any:
+        if (trial := self.plan.ask()) is None:
+            return Searcher.FINISHED if self.plan.is_over else None
+        self.trials[trial_id] = trial
+        return unflatten_dict(trial.config)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        final = result and {"loss": result.get("final_loss", math.inf)}
-        super().on_trial_complete(trial_id, final, error)
+        found = result or {}
+        ending = found.get("losses"), found.get("failure", ""), found.get("time_total_s", math.nan)
+        self.plan.tell(self.trials[trial_id], *ending)
+
+    def save(self, checkpoint_path: str) -> None:
+        """Ray wants a file. A search resumes from its journal instead."""
+        Path(checkpoint_path).touch()
+
+
+class _Results(tune.ResultGrid):
+    """Results that know which trial the search chose."""
+
+    chosen: Any
+
+    def get_best_result(self, metric: str | None = None, *args: Any, **kwargs: Any) -> Any:
+        return super().get_best_result(metric, *args, **kwargs) if metric else self.chosen
 
 
 @dataclass
 class Options:
-    """Where and how trials run. What is None is chosen to suit the cluster."""
+    """Where and how trials run. What is None is chosen to suit the cluster.
+
+    Args:
+        run_config: Ray's, with the name and the storage of the search.
+        scheduler: One of Ray's, to stop trials that fall behind.
+        cpus: Of each trial.
+        gpus: Of each trial.
+        time_budget: Seconds after which the search ends.
+    """
 
     run_config: Any = None
     scheduler: Any = None
@@ -103,38 +127,47 @@ class Options:
     time_budget: float | None = None
 
 
-def _raise_if_none_finished(results: tune.ResultGrid) -> None:
-    if any(math.isfinite((result.metrics or {}).get("final_loss", math.inf)) for result in results):
-        return
-    causes = (result.error or (result.metrics or {}).get("failure") for result in results)
-    cause = next(filter(None, causes), "the time budget ran out first")
-    raise RuntimeError(f"none of the {len(results)} trials finished; the first cause: {cause}")
+def _judged(grid: tune.ResultGrid, staged: _StagedSearch | None) -> _Results:
+    """Without a plan, the best is the finished trial with the lowest loss."""
+    results = _Results(grid._experiment_analysis)
+    scores = [(result.metrics or {}).get("final_loss", math.inf) for result in results]
+    if min(scores, default=math.inf) == math.inf:
+        causes = (result.error or (result.metrics or {}).get("failure") for result in results)
+        raise none_finished(len(results), next(filter(None, causes), None))
+    if staged is not None:
+        trials = [staged.trials[ran.trial_id] for ran in grid._experiment_analysis.trials]
+        scores = list(map(staged.plan.score, trials))
+        for trial, result in zip(trials, results, strict=True):
+            trial.failure = str(result.error or trial.failure)  # a searcher isn't told the error
+    results.chosen = results[scores.index(min(scores))]
+    return results
 
 
 def run_search(
     objective: Objective,
     data: Any,
-    metric: str,
     space: dict[str, Any],
     searcher: Any,
     num_samples: int,
     options: Options,
 ) -> tune.ResultGrid:
-    """The results, whose best is the best of the trials that ran to their end.
+    """The results, whose `get_best_result()` is the trial to keep.
 
-    `metric` is the name under which the host logs its validation loss. A `StagedSampler` as
-    `searcher` brings ASHA with it; any other is one of Ray's.
+    Args:
+        objective: Runs one trial.
+        data: Its second argument. It goes into Ray's object store once.
+        space: Ray Tune samplers and fixed values by name.
+        searcher: A `StagedPlan`, which is told how each trial ends, or one of Ray's searchers.
+        num_samples: The most trials to run.
+        options: Where and how they run.
     """
-    baseline, at_once, scheduler = {}, num_samples, copy.deepcopy(options.scheduler)
-    if isinstance(searcher, StagedSampler):
-        baseline, num_samples = searcher.baseline, len(searcher)
-        at_once = 1 + searcher.stage_of.count(1)
-        asha = {"grace_period": 100 // CHECKS, "max_t": 100, "reduction_factor": 3}
-        scheduler, searcher = scheduler or ASHAScheduler("percent", **asha), StagedSearch(searcher)
+    staged, at_once = None, num_samples
+    if isinstance(searcher, StagedPlan):
+        at_once = searcher.most_at_once
+        searcher = staged = _StagedSearch(searcher)
 
-    searched = [
-        name for name, value in space.items() if isinstance(value, Domain) or is_grid(value)
-    ]
+    _, samplers, grids = parse_spec_vars(space)
+    searched = [path[0] for path, _ in (*samplers, *grids)]
     run_config, ended = copy.copy(options.run_config), {}
     if run_config.name:  # other data or another space must not resume it
         run_config.name += f"-{fingerprint([data, space])}"
@@ -149,21 +182,17 @@ def run_search(
     if isinstance(searcher, Searcher) and not isinstance(searcher, ConcurrencyLimiter):
         # Without a limit, Ray would wait for each trial to start before it asks for the next.
         searcher = ConcurrencyLimiter(searcher, max(1, min(at_once, share.at_once(nodes))))
-    stored = {"objective": objective, "data": data, "metric": metric, "baseline": baseline}
-    trainable = tune.with_parameters(_trial, **stored, searched=searched, ended=ended)
+    stored = {"objective": objective, "data": data, "searched": searched, "ended": ended}
     settings = tune.TuneConfig(
         metric="loss",
         mode="min",
         search_alg=searcher,
-        scheduler=scheduler,
+        scheduler=copy.deepcopy(options.scheduler),
         num_samples=num_samples,
         time_budget_s=options.time_budget,
         reuse_actors=True,  # a new worker spends longer importing than training
         trial_dirname_creator=lambda trial: trial.trial_id,  # Windows limits a path's length
     )
-    trainable = tune.with_resources(trainable, share._asdict())
+    trainable = tune.with_resources(tune.with_parameters(_trial, **stored), share._asdict())
     tuner = tune.Tuner(trainable, param_space=space, tune_config=settings, run_config=run_config)
-    results = tuner.fit()
-    _raise_if_none_finished(results)
-    results._experiment_analysis.default_metric = "final_loss"
-    return results
+    return _judged(tuner.fit(), staged)

@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from optuna.distributions import BaseDistribution
 from ray import tune
-from ray.tune.search.sample import Categorical, Domain
+from ray.tune.search.optuna import OptunaSearch
+from ray.tune.search.sample import Domain
 
 import koss_plugins
 from koss_plugins.layers.lags import lag_strengths, longest_automatic
@@ -18,22 +21,48 @@ from koss_plugins.networks import KOSSConfig, TimeProConfig
 from koss_plugins.networks.filtering import LONGEST_HISTORY
 from koss_plugins.networks.validation import check_choice, check_integer
 
-_TRAINING = ("learning_rate", "batch")
+LAST_STAGES = ("lookback", "max_steps")
+"""Optional in a space of one's own. A search adds those that the user hasn't set."""
+
 _ORDER = {
-    KOSSConfig: [("omega_cutoff",), ("gain_hidden_size",), _TRAINING],
-    TimeProConfig: [("lags",), ("state_size", "rank"), _TRAINING],
+    KOSSConfig: ("omega_cutoff", "gain_hidden_size", "learning_rate", "batch"),
+    TimeProConfig: ("lags", "state_size", "rank", "learning_rate", "batch"),
 }
-_OPTIONAL = {KOSSConfig: ("segment_length", "gain_l2", "lookback"), TimeProConfig: ("lookback",)}
+_OPTIONAL = {KOSSConfig: ("segment_length", "gain_l2", *LAST_STAGES), TimeProConfig: LAST_STAGES}
 _MOST_WINDOWS = 4096
-_RATE_RANGE = (1 / 10, 10 / 3)  # times the default
+_RATE_RANGE = (1 / 3, 10 / 3)  # times the default
+_LONGER_TRAINING = 3
+_SHORTEST_LOOKBACK = 8
+_USUAL_VALUES = 20_000  # of a training part that hasn't been seen
 
 
-class UnseenLags(Categorical):
-    """Lag candidates that were made without data. A search that has the data replaces them."""
+class FromData(list[Any]):
+    """Choices that were made without data. A search that has the data makes them again."""
+
+
+def _choice(values: Iterable[Any], is_provisional: bool) -> Domain:
+    sampler = tune.choice(list(dict.fromkeys(values)))
+    if is_provisional:
+        sampler.categories = FromData(sampler.categories)
+    return sampler
 
 
 def is_grid(value: Any) -> bool:
+    """Whether a space asks for a `grid_search`.
+
+    Args:
+        value: One of the space's values.
+    """
     return isinstance(value, dict) and "grid_search" in value
+
+
+def distributions_of(space: dict[str, Any]) -> dict[str, BaseDistribution]:
+    """The samplers of a space in Optuna's form. A nested one is named "outer/inner".
+
+    Args:
+        space: Ray Tune samplers, grids and fixed values by name.
+    """
+    return OptunaSearch.convert_search_space({k: v for k, v in space.items() if not is_grid(v)})
 
 
 def _host_name(model: Any, name: str) -> str:
@@ -44,11 +73,11 @@ def _default_batch(config: Any, n_series: int) -> int:
     return config.recipe.windows_per_step(config().series_in_step(n_series))
 
 
-def lag_candidates(input_size: int, history: Sequence[Any] | None) -> Categorical:
+def _lags(input_size: int, history: Sequence[Any] | None) -> list[Any]:
     """The model's own pick, the latest steps, and shorter and longer picks from the data."""
     candidates: list[Any] = ["auto", min(8, input_size)]
     if history is None:
-        return UnseenLags(list(dict.fromkeys([*candidates, min(32, input_size)]))).uniform()
+        return [*candidates, min(32, input_size)]
     span = min(2 * input_size, max(map(len, history)))
     rows = [torch.tensor(np.asarray(series, float)) for series in history[:_MOST_WINDOWS]]
     most = _MOST_WINDOWS // len(rows)
@@ -61,7 +90,18 @@ def lag_candidates(input_size: int, history: Sequence[Any] | None) -> Categorica
         ranked = (strength.argsort(descending=True) + 1).tolist()
         candidates += [tuple(ranked[:count]) for count in (4, 8, 32)]
         candidates.append(tuple(sorted({1, *find_periods(r, longest, 4)})))
-    return tune.choice(list(dict.fromkeys(candidates)))
+    return candidates
+
+
+def _lookbacks(input_size: int | None, history: Sequence[Any] | None) -> list[int | None]:
+    """Parts of the whole history, or multiples of a given lookback."""
+    if input_size is None:
+        length = LONGEST_HISTORY if history is None else statistics.median_low(map(len, history))
+        shorter = (min(length, LONGEST_HISTORY) // part for part in (4, 2))
+        return [*(size for size in shorter if size >= _SHORTEST_LOOKBACK), None]
+    room = math.inf if history is None else max(map(len, history)) / 2
+    scaled = (max(1, int(input_size * factor)) for factor in (0.5, 2, 4))
+    return [*sorted({input_size, *(size for size in scaled if size <= room)})]
 
 
 def search_space(
@@ -72,29 +112,27 @@ def search_space(
     history: Sequence[Any] | None = None,
     optional: Iterable[str] = (),
 ) -> dict[str, Domain]:
-    """Ray Tune samplers by argument name, most important first. Each holds the model's default.
+    """Ray Tune samplers by argument name, in the order of the stages. Each holds the default.
 
     Args:
         model: One of our four classes, or its name. It decides the names of the host's arguments.
-        input_size: The lookback, if one is given. The "lookback" stage needs it.
+        input_size: The model's lookback. None is all the history.
         n_series: For TimePro, the series in a window.
         history: The training part of each series, with NaN where missing. TimePro's lag candidates
-            come from its autocorrelation, and lookbacks that don't fit it are left out.
-        optional: Further stages: "lookback", and for KOSS "segment_length" and "gain_l2".
+            come from its autocorrelation, and the lookbacks and training steps suit its size.
+        optional: Further stages: "lookback", "max_steps", and for KOSS "segment_length" and
+            "gain_l2".
     """
     model = getattr(koss_plugins, model) if isinstance(model, str) else model
     config, optional = model.config_class, [optional] if isinstance(optional, str) else [*optional]
     for name in optional:
         check_choice("an optional stage", name, _OPTIONAL[config])
-    if input_size is not None or "lookback" in optional:
+    if input_size is not None:
         check_integer("input_size", input_size, 1)
-    lookbacks = [input_size or LONGEST_HISTORY]
-    if "lookback" in optional:
-        room = math.inf if history is None else max(map(len, history)) / 2
-        scaled = (max(1, int(lookbacks[0] * factor)) for factor in (0.5, 2, 4))
-        lookbacks = sorted({*lookbacks, *(size for size in scaled if size <= room)})
 
     batch, rate = _default_batch(config, n_series), config.recipe.learning_rate
+    steps = config.recipe.steps_for(_USUAL_VALUES if history is None else sum(map(len, history)))
+    lookbacks = _lookbacks(input_size, history) if "lookback" in optional else [input_size]
     samplers = {
         "omega_cutoff": tune.loguniform(0.1, math.pi),
         "gain_hidden_size": tune.choice([4, 8, 16, 32]),
@@ -103,28 +141,36 @@ def search_space(
         "state_size": tune.choice([8, 16, 32, 64, 128]),
         "learning_rate": tune.loguniform(*(rate * factor for factor in _RATE_RANGE)),
         "batch": tune.choice([batch // 2, batch, 2 * batch]),
-        "lookback": tune.choice(lookbacks),
+        "lookback": _choice(lookbacks, history is None and input_size is None),
+        "max_steps": _choice([0, None, _LONGER_TRAINING * steps], history is None),
     }
     if config.multivariate:
-        samplers["lags"] = lag_candidates(lookbacks[0], history)
+        samplers["lags"] = _choice(_lags(lookbacks[0] or LONGEST_HISTORY, history), history is None)
     if n_series > MOST_EXACT:  # up to there it matters little
         samplers["rank"] = tune.choice([4, 8, 16, 32])
-    names = [*(name for stage in _ORDER[config] for name in stage), *optional]
+    names = [*_ORDER[config], *(name for name in _OPTIONAL[config] if name in optional)]
     return {_host_name(model, name): samplers[name] for name in names if name in samplers}
 
 
-def stages(model: Any, names: Iterable[str]) -> list[tuple[str, ...]]:
-    """`names` in the model's order of search. Those that it doesn't list share a last stage."""
-    config, names = model.config_class, list(names)
-    known = [*_ORDER[config], *((name,) for name in _OPTIONAL[config])]
-    named = [[_host_name(model, name) for name in stage] for stage in known]
-    rest = [name for name in names if not any(name in stage for stage in named)]
-    found = (tuple(name for name in stage if name in names) for stage in (*named, rest))
-    return [stage for stage in found if stage]
+def stages(model: Any, names: Iterable[str]) -> list[str]:
+    """Arguments in the model's order of search. Those that it doesn't list come last.
+
+    Args:
+        model: One of our four classes.
+        names: The arguments, as its host names them.
+    """
+    config = model.config_class
+    known = [_host_name(model, name) for name in (*_ORDER[config], *_OPTIONAL[config])]
+    return sorted(names, key=lambda name: known.index(name) if name in known else len(known))
 
 
 def defaults(model: Any, n_series: int) -> dict[str, Any]:
+    """The default of each hyperparameter, by its name in the host.
+
+    Args:
+        model: One of our four classes.
+        n_series: For TimePro, the series in a window.
+    """
     config = model.config_class
-    training = dataclasses.asdict(config.recipe)
-    training[model.batch_argument] = _default_batch(config, n_series)
-    return dataclasses.asdict(config()) | training
+    named = {model.batch_argument: _default_batch(config, n_series), model.lookback_argument: None}
+    return dataclasses.asdict(config()) | dataclasses.asdict(config.recipe) | named

@@ -1,116 +1,211 @@
-"""The staged order of a search, as an Optuna sampler. Ray and Optuna can both run it."""
+"""The plan of a staged search: which trial comes next, given how the earlier ones ended."""
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
-from optuna.samplers import BaseSampler
-from optuna.study import Study
-from optuna.trial import FrozenTrial, TrialState
-from scipy.stats.qmc import LatinHypercube
+
+from koss_plugins.tuning.judging import Origins, noise
+
+_VALUES_OF_A_RANGE = 129
 
 
-def _at(distribution: Any, share: float) -> Any:
-    """The value that lies `share` of the way through a distribution."""
+def _values(distribution: Any) -> list[Any]:
+    """Its choices, or evenly spaced values from one end of it to the other."""
     if isinstance(distribution, CategoricalDistribution):
-        return distribution.choices[int(share * len(distribution.choices))]
+        return list(distribution.choices)
     low, high, step = distribution.low, distribution.high, distribution.step
-    if distribution.log:
-        value = low * (high / low) ** share
-        return round(value) if isinstance(distribution, IntDistribution) else value
+    values = (np.geomspace if distribution.log else np.linspace)(low, high, _VALUES_OF_A_RANGE)
     if step:
-        return min(high, low + step * int(share * _size(distribution)))
-    return low + share * (high - low)
+        values = low + step * ((values - low) / step).round()
+    kind = int if isinstance(distribution, IntDistribution) else float
+    return list(dict.fromkeys(map(kind, values.clip(low, high))))
 
 
-def _size(distribution: Any) -> float:
-    if isinstance(distribution, CategoricalDistribution):
-        return len(distribution.choices)
-    step = distribution.step
-    return round((distribution.high - distribution.low) / step) + 1 if step else math.inf
+def held_or_middle(distribution: BaseDistribution, settings: Mapping[str, Any], name: str) -> Any:
+    """A setting if it is within a distribution, or else the middle of that.
 
-
-def _holds(distribution: BaseDistribution, value: Any) -> bool:
+    Args:
+        distribution: The values that are allowed.
+        settings: Values by name.
+        name: The one to look up. It may be absent.
+    """
     try:
-        return distribution._contains(distribution.to_internal_repr(value))
-    except (TypeError, ValueError):
-        return False
+        if distribution._contains(distribution.to_internal_repr(settings[name])):
+            return settings[name]
+    except (KeyError, TypeError, ValueError):
+        pass
+    values = _values(distribution)
+    return values[len(values) // 2]
 
 
-def share_out(trials: int, most: Sequence[float]) -> list[int]:
-    """Trials for each stage: one each first, then in falling shares such as 3 : 2 : 1."""
-    counts = [0] * len(most)
-    for _ in range(trials):
-        free = [stage for stage, limit in enumerate(most) if counts[stage] < limit]
-        if free:
-            counts[min(free, key=lambda stage: counts[stage] / (len(most) - stage))] += 1
-    return counts
+def baseline_of(
+    distributions: Mapping[str, BaseDistribution], defaults: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The values of a first trial.
+
+    Args:
+        distributions: What may be tried, by name.
+        defaults: The values to take, where they are allowed.
+    """
+    return {name: held_or_middle(each, defaults, name) for name, each in distributions.items()}
 
 
-class StagedSampler(BaseSampler):
-    """Trial 0 is the baseline. A later trial changes its stage's values in the best one so far.
+def _farthest_first(distribution: BaseDistribution, default: Any) -> deque[Any]:
+    """The other values, each as far as can be from all before it. Ties go to the later one."""
+    values = _values(distribution)
+    if not isinstance(distribution, CategoricalDistribution):
+        values = sorted([default, *(x for x in values if not math.isclose(x, default))])
+    values.reverse()
+    places, order = np.arange(len(values)), deque[Any]()
+    distances = abs(places - values.index(default))
+    while distances.any():
+        order.append(values[farthest := distances.argmax()])
+        distances = np.minimum(distances, abs(places - farthest))
+    return order
 
-    A stage's few trials are spread over its ranges as a Latin hypercube, with no repeats. So a
-    space of few choices may need fewer than `num_samples` trials: `len(sampler)` tells.
+
+@dataclass(eq=False)
+class Trial:
+    """One configuration, and how it fared.
+
+    Args:
+        config: The searched values by name.
+        stage: The name of the one that it changes.
+        start: The trial that it changes, and has to beat. The first trial has none.
+        has_ended: Whether it has finished, failed or been stopped.
+        losses: Its `pooled` validation losses, if it finished.
+        failure: Why it failed.
+        seconds: How long it ran.
+    """
+
+    config: dict[str, Any]
+    stage: str = "baseline"
+    start: "Trial | None" = None
+    has_ended: bool = False
+    losses: np.ndarray | None = None
+    failure: str = ""
+    seconds: float = math.nan
+
+    @property
+    def loss(self) -> float:
+        """The mean validation loss."""
+        return math.inf if self.losses is None else float(self.losses.mean())
+
+
+class StagedPlan:
+    """The first trial is the baseline. Each stage then changes one value in the best so far.
+
+    A stage may use an equal share of the trials that are left, and runs half of them first. It
+    ends there unless one differs from its start by more than the noise. Trials that remain at the
+    end go to the stages that were still showing an effect.
+
+    Args:
+        distributions: What may be tried, by name.
+        order: The names, in the order of their stages.
+        defaults: The baseline's values.
+        num_samples: The most trials to run.
+        origins: Where the trials are scored.
     """
 
     def __init__(
         self,
         distributions: Mapping[str, BaseDistribution],
-        stages: Sequence[tuple[str, ...]],
+        order: Sequence[str],
         defaults: Mapping[str, Any],
         num_samples: int,
-        seed: int = 1,
+        origins: Origins,
     ) -> None:
-        self.baseline = {
-            name: defaults[name] if _holds(each, defaults.get(name, each)) else _at(each, 0.5)
-            for name, each in distributions.items()
-        }
-        self.plan: list[dict[str, Any]] = [self.baseline]
-        self.stage_of = [0]
-        sizes = [math.prod(_size(distributions[name]) for name in stage) for stage in stages]
-        counts = share_out(num_samples - 1, [size - 1 for size in sizes])
-        for number, (stage, count) in enumerate(zip(stages, counts, strict=True), start=1):
-            cube = LatinHypercube(len(stage), rng=seed + number)
-            points = [{name: self.baseline[name] for name in stage}]
-            while len(points) <= count:
-                for shares in cube.random(count):
-                    point = {
-                        n: _at(distributions[n], float(s))
-                        for n, s in zip(stage, shares, strict=True)
-                    }
-                    points += [point] * (point not in points)
-            self.plan += points[1 : count + 1]
-            self.stage_of += [number] * count
-        self.stages = [(), *stages]
+        self.num_samples, self.origins = num_samples, origins
+        baseline = baseline_of({name: distributions[name] for name in order}, defaults)
+        self._untried = {n: _farthest_first(distributions[n], baseline[n]) for n in order}
+        self._stages = deque(name for name in order if self._untried[name])
+        self.trials = [Trial(baseline)]
+        self._round: list[Trial] = []
+        self._asked = self._rest_of_share = 0
+        self._plan_round()
+        self.most_at_once = len(self.trials)
+        """The baseline runs beside the first round. A later round is seldom much larger."""
 
-    def __len__(self) -> int:
-        return len(self.plan)
+    def ask(self) -> Trial | None:
+        """The next trial. There is none while it depends on one that is running, or at the end."""
+        if self._asked == len(self.trials):
+            return None
+        self._asked += 1
+        return self.trials[self._asked - 1]
 
-    def _stage(self, trial: FrozenTrial) -> int:
-        return self.stage_of[trial.number % len(self)]
+    def tell(self, trial: Trial, losses: Any, failure: str = "", seconds: float = math.nan) -> None:
+        """Take the end of a trial.
 
-    def must_wait(self, study: Study) -> bool:
-        """Whether the next trial has to know how a running one ends. The first stage needn't."""
-        trials = study.get_trials(deepcopy=False)
-        stage = self.stage_of[len(trials) % len(self)]
-        return stage > 1 and any(
-            t.state == TrialState.RUNNING and self._stage(t) < stage for t in trials
-        )
+        Args:
+            trial: What `ask` gave.
+            losses: Its `pooled` validation losses, or None if it didn't finish.
+            failure: Why it failed.
+            seconds: How long it ran.
+        """
+        trial.losses = None if losses is None else np.asarray(losses)
+        trial.has_ended, trial.failure, trial.seconds = True, failure, seconds
+        if self.is_over:
+            self._plan_round()
 
-    def infer_relative_search_space(self, study: Study, trial: FrozenTrial) -> dict[str, Any]:
-        return {}
+    @property
+    def is_over(self) -> bool:
+        """Whether every planned trial has ended."""
+        return all(trial.has_ended for trial in self.trials)
 
-    def sample_relative(self, study: Study, trial: FrozenTrial, space: Any) -> dict[str, Any]:
-        return {}
+    @property
+    def best(self) -> Trial:
+        """The trial with the lowest score."""
+        return min(self.trials, key=self.score)
 
-    def sample_independent(
-        self, study: Study, trial: FrozenTrial, param_name: str, param_distribution: Any
-    ) -> Any:
-        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
-        earlier = [t for t in done if self._stage(t) < self._stage(trial)]
-        best = min(earlier, key=lambda t: t.values[0]).params if earlier else {}
-        value = (self.baseline | best | self.plan[trial.number % len(self)]).get(param_name)
-        # A space that is a function can ask for what its first call didn't.
-        return value if _holds(param_distribution, value) else _at(param_distribution, 0.5)
+    def noise(self, trial: Trial) -> float:
+        """How far its loss may differ from its start's by chance, or 0 if either has none.
+
+        Args:
+            trial: One of `trials`.
+        """
+        if trial.losses is None or trial.start is None or trial.start.losses is None:
+            return 0.0
+        return noise(trial.start.losses, trial.losses, self.origins)
+
+    def score(self, trial: Trial) -> float:
+        """Its loss, plus the noise of each change that led to it from the baseline.
+
+        So a trial scores below its start only if it gains more than the noise.
+
+        Args:
+            trial: One of `trials`.
+        """
+        earlier = trial.start
+        inherited = 0.0
+        while earlier is not None:
+            inherited, earlier = inherited + self.noise(earlier), earlier.start
+        return trial.loss + self.noise(trial) + inherited
+
+    def _shows_effect(self, trial: Trial) -> bool:
+        """A trial that fails counts, as another value may do better."""
+        assert trial.start is not None
+        return not abs(trial.loss - trial.start.loss) <= self.noise(trial)
+
+    def _plan_round(self) -> None:
+        left = self.num_samples - len(self.trials)
+        if any(map(self._shows_effect, self._round)) and self._untried[self._round[0].stage]:
+            if self._rest_of_share:
+                count, self._rest_of_share = self._rest_of_share, 0
+                self._add_round(self._round[0].stage, count)
+                return
+            self._stages.append(self._round[0].stage)
+        if left and self._stages:
+            share = math.ceil(left / len(self._stages))
+            self._rest_of_share = share // 2
+            self._add_round(self._stages.popleft(), share - self._rest_of_share)
+
+    def _add_round(self, stage: str, count: int) -> None:
+        start, untried = self.best, self._untried[stage]
+        values = [untried.popleft() for _ in range(min(count, len(untried)))]
+        self._round = [Trial(start.config | {stage: value}, stage, start) for value in values]
+        self.trials += self._round

@@ -25,12 +25,13 @@ def resumed(cluster, tmp_path_factory):
         first.kill()
     # The result of a trial that has only just ended may not have reached the search.
     finished = [trial for trial in toy.trials(folder) if trial["to"] < killed - 0.4]
-    results = toy.search(folder, toy.sampler(13))
-    return results, finished, toy.trials(folder)
+    plan = toy.plan(13)
+    results = toy.search(folder, plan)
+    return results, finished, toy.trials(folder), trial_table(plan)
 
 
 def test_a_killed_search_resumes_without_repeating_finished_trials(resumed):
-    results, finished, every = resumed
+    results, finished, every, _ = resumed
     tried = [(trial["first"], trial["second"]) for trial in every]
     assert len(finished) >= 3
     assert all(tried.count((trial["first"], trial["second"])) == 1 for trial in finished)
@@ -38,23 +39,23 @@ def test_a_killed_search_resumes_without_repeating_finished_trials(resumed):
 
 
 def test_a_stage_starts_from_the_best_of_the_one_before(resumed):
-    results, _, every = resumed
+    results, _, every, table = resumed
+    assert table["stage"].tolist() == ["baseline", *["first"] * 6, *["second"] * 3, *["first"] * 3]
     first = [trial for trial in every if trial["second"] == "plain"]
     second = [trial for trial in every if trial["second"] != "plain"]
     best = min(trial["first"] for trial in first)
-    assert len(first) > len(second)
-    assert {trial["first"] for trial in second} == {best}
+    assert set(table.query("stage == 'second'")["first"]) == {best}
     assert min(trial["from"] for trial in second) > max(trial["to"] for trial in first)
     assert results.get_best_result().config == {"first": best, "second": "best"}
 
 
 def test_trials_that_diverge_dont_end_the_search(resumed):
-    table = trial_table(resumed[0], toy.sampler(13))
+    table = resumed[3]
     assert table["trial"].tolist() == list(range(13))
     failed = table.query("status == 'failed'").set_index("second")["failure"]
     assert len(failed) == 2
     assert "Lower learning_rate" in failed["diverge"]
-    assert failed["nan"] == "the validation loss is nan"
+    assert "the validation loss is nan" in failed["nan"]
 
 
 @pytest.mark.skipif(not ONLY_LOOPBACK, reason="a second node would look a name up on the network")
@@ -67,10 +68,10 @@ def test_a_trial_without_a_share_of_a_gpu_is_held_to_the_cpu(resumed):
     assert all(trial["devices"] == {"devices": 1, "accelerator": "cpu"} for trial in resumed[2])
 
 
-def crash(config, folder, reporter):
+def crash(config, folder):
     raise MemoryError("no room for the batch")
 
 
 def test_if_every_trial_fails_the_error_gives_the_cause(tmp_path):
     with pytest.raises(RuntimeError, match=r"(?s)none of the 1 trials.*no room for the batch"):
-        toy.search(tmp_path, toy.sampler(1), crash)
+        toy.search(tmp_path, toy.plan(1), crash)

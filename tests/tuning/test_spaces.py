@@ -1,4 +1,4 @@
-"""The spaces and the plan of a search, which need no cluster."""
+"""The spaces, resources and journal of a search, which need no cluster."""
 
 import itertools
 from types import SimpleNamespace
@@ -7,12 +7,9 @@ import fsspec
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.tune import RunConfig
-from ray.tune.search.optuna import OptunaSearch
 
 from benchmarks.measure import peak_megabytes
 from koss_plugins import KOSS, TimePro
@@ -21,19 +18,17 @@ from koss_plugins.tuning import search_space
 from koss_plugins.tuning.fingerprint import fingerprint
 from koss_plugins.tuning.journal import Journal
 from koss_plugins.tuning.resources import cluster_nodes, share_of
-from koss_plugins.tuning.spaces import defaults, stages
-from koss_plugins.tuning.staging import StagedSampler, share_out
+from koss_plugins.tuning.spaces import LAST_STAGES, stages
 from tests.darts.helpers import waves
 
 EVERY_STAGE = {KOSS: ["segment_length", "gain_l2", "lookback"], TimePro: ["lookback"]}
 
 
 def test_each_host_gets_its_own_names_in_the_documented_order():
-    assert stages(KOSS, search_space("KOSS")) == [
-        ("omega_cutoff",),
-        ("gain_hidden_size",),
-        ("learning_rate", "windows_batch_size"),
-    ]
+    order = ["omega_cutoff", "gain_hidden_size", "learning_rate", "windows_batch_size"]
+    assert list(search_space("KOSS")) == order
+    last = ["input_size", "max_steps", "dropout"]
+    assert stages(KOSS, reversed(order + last)) == order + last
     space = search_space("TimeProModel", 48, n_series=60, optional=["lookback"])
     assert list(space) == [
         "lags",
@@ -94,24 +89,14 @@ def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
     )
 
 
-@settings(max_examples=30, derandomize=True, deadline=None)
-@given(st.integers(1, 60), st.sampled_from([KOSS, TimePro]))
-def test_a_plan_starts_at_the_defaults_and_repeats_nothing(num_samples, cls):
-    distributions = OptunaSearch.convert_search_space(search_space(cls, 48, n_series=60))
-    usual = defaults(cls, 60)
-    sampler = StagedSampler(distributions, stages(cls, distributions), usual, num_samples)
-    assert sampler.plan[0].items() <= usual.items()
-    assert len(sampler) == num_samples
-    assert (
-        len({tuple((sampler.baseline | point).values()) for point in sampler.plan}) == num_samples
-    )
-    assert sampler.stage_of == sorted(sampler.stage_of)
+def test_the_last_stages_suit_the_data():
+    def choices(*lengths):
+        space = search_space(KOSS, history=list(map(np.ones, lengths)), optional=LAST_STAGES)
+        return space["input_size"].categories, space["max_steps"].categories
 
-
-def test_earlier_stages_get_more_trials_unless_they_run_out_of_values():
-    assert share_out(12, [np.inf] * 3) == [6, 4, 2]
-    assert share_out(2, [np.inf] * 3) == [1, 1, 0]
-    assert share_out(12, [2, np.inf, 1]) == [2, 9, 1]
+    assert choices(20, 100, 280) == ([25, 50, None], [0, None, 195])
+    assert choices(10_000)[0] == [512, 1024, None]
+    assert choices(12)[0] == [None]
 
 
 @pytest.mark.parametrize(

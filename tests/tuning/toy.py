@@ -7,19 +7,21 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import ray
 import torch
 from ray import tune
-from ray.tune.search.optuna import OptunaSearch
 
 from koss_plugins.networks import DivergenceError
+from koss_plugins.tuning.judging import Origins
 from koss_plugins.tuning.search import Options, run_search, trial_devices
-from koss_plugins.tuning.staging import StagedSampler
+from koss_plugins.tuning.spaces import distributions_of
+from koss_plugins.tuning.staging import StagedPlan
 
 SPACE = {"first": tune.uniform(0, 1), "second": tune.choice(["plain", "best", "nan", "diverge"])}
 
 
-def objective(config, folder, reporter):
+def objective(config, folder):
     # Workers start at different times, and the first would take every trial.
     Path(folder, f"{os.getpid()}.worker").touch()
     while len(list(Path(folder).glob("*.worker"))) < 2:
@@ -32,18 +34,18 @@ def objective(config, folder, reporter):
         print(json.dumps(config | note | {"from": started, "to": time.time()}), file=file)
     if config["second"] == "diverge":
         raise DivergenceError("NaN")
-    return config["first"] + {"plain": 1, "best": 0, "nan": math.nan}[config["second"]]
+    loss = config["first"] + {"plain": 1, "best": 0.1, "nan": math.nan}[config["second"]]
+    return np.full((4, 4), loss)
 
 
-def sampler(num_samples):
-    distributions = OptunaSearch.convert_search_space(SPACE)
+def plan(num_samples):
     baseline = {"first": 0.9, "second": "plain"}
-    return StagedSampler(distributions, [("first",), ("second",)], baseline, num_samples)
+    return StagedPlan(distributions_of(SPACE), list(SPACE), baseline, num_samples, Origins(4, 1, 1))
 
 
-def search(folder, plan, trial=objective):
+def search(folder, staged, trial=objective):
     options = Options(tune.RunConfig("toy", str(folder), verbose=0))
-    return run_search(trial, str(folder), "loss", SPACE, plan, len(plan), options)
+    return run_search(trial, str(folder), SPACE, staged, staged.num_samples, options)
 
 
 def trials(folder):
@@ -54,4 +56,4 @@ def trials(folder):
 if __name__ == "__main__":
     from tests.tuning import toy
 
-    toy.search(sys.argv[1], toy.sampler(13))
+    toy.search(sys.argv[1], toy.plan(13))
