@@ -19,7 +19,7 @@ VALIDATION = 24
 series = TimeSeries.from_dataframe(AirPassengersDF, "ds", "y")
 history, held_out = series[:-12], series[-12:]
 
-template = KOSSModel(input_chunk_length=24, output_chunk_length=12, max_steps=30, random_state=1)
+template = KOSSModel(output_chunk_length=12, max_steps=30, random_state=1)
 tuned = tune(template, history, val_size=VALIDATION, num_samples=6)
 
 print(tuned.trials.drop(columns=["seconds", "failure"]).round(4).to_string(index=False))

@@ -111,7 +111,7 @@ def tune(
         val_size: Steps of each series that score the trials. None is about a fifth of the shortest.
         num_samples: The most trials to run.
         metric: A Darts metric that is better when lower. None is `mae`, or with a likelihood
-            `crps`, with each component in units of its usual change.
+            `mcrps`, with each component in units of its usual change.
         stride: Steps between the backtest's forecasts. None makes 4 to 64 of each series.
         space: Ray Tune samplers by argument name. None is `search_space`, with the lookback and
             the training steps if the model doesn't set them.
@@ -138,8 +138,9 @@ def tune(
     }
     covariates = {k: _as_list(x, len(targets)) for k, x in given.items() if x is not None}
     ahead, shortest = model.output_chunk_shift + model.output_chunk_length, min(map(len, targets))
-    val_size = default_val_size(shortest, ahead) if val_size is None else val_size
-    if not ahead <= val_size <= shortest - ahead - model.min_input_chunk_length:
+    room = shortest - ahead - model.min_input_chunk_length
+    val_size = min(default_val_size(shortest, ahead), room) if val_size is None else val_size
+    if not ahead <= val_size <= room:
         raise ValueError(
             f"val_size must hold a forecast ({ahead} steps) and leave the shortest series "
             f"({shortest} steps) a window to train on, got {val_size}"
@@ -153,6 +154,9 @@ def tune(
         optional += ["lookback"] * (size is None)
         optional += ["max_steps"] * (model.counts_steps and model.recipe.max_steps is None)
         space = search_space(cls, size, n_series=width, history=history, optional=optional)
+        if size is None:  # Darts backtests no series that is shorter than a given lookback
+            lookbacks = space[cls.lookback_argument].categories
+            lookbacks[:] = [x for x in lookbacks if x is None or x <= shortest - val_size]
     settings = model.model_params.copy()
     if settings.get("random_state") is None:
         settings["random_state"] = seed
@@ -168,7 +172,7 @@ def tune(
     plan = StagedPlan(distributions, stages(cls, distributions), own, num_samples, origins)
 
     backtest = {
-        "metric": metric or (metrics.crps if model.likelihood else metrics.mae),
+        "metric": metric or (metrics.mcrps if model.likelihood else metrics.mae),
         "metric_kwargs": {} if metric else {"component_reduction": None},
         "num_samples": 50 if model.likelihood else 1,
         "forecast_horizon": model.output_chunk_length,

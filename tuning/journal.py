@@ -26,7 +26,7 @@ def key_of(config: dict[str, Any], searched: list[str]) -> str:
 
 
 class Journal(tune.Callback):
-    """One small file for each trial, in the search's own folder.
+    """A callback of Ray's that writes one small file for each trial, in the search's own folder.
 
     Args:
         run_config: Ray's, with the name and the storage of the search.

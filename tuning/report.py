@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class ProgressBar(tune.Callback):
-    """Counts the trials that have ended.
+    """A callback of Ray's that counts the trials that have ended.
 
     Args:
         total: The most that the search may run.

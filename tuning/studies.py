@@ -75,11 +75,13 @@ def run_study(
         return searcher.score(step)
 
     is_staged = isinstance(searcher, StagedPlan)
-    creation = {"direction": "minimize"} | (options.create_study_kwargs or {})
-    study = optuna.create_study(**creation | {"sampler": planned if is_staged else searcher})
+    creation: dict[str, Any] = {"direction": "minimize"} | (options.create_study_kwargs or {})
+    creation["sampler"] = planned if is_staged else searcher
+    study = optuna.create_study(**creation)
     limits |= {"catch": (Exception,)} | (options.study_kwargs or {})
     if is_staged:
-        study.optimize(score_of, **limits | {"n_jobs": 1})
+        limits["n_jobs"] = 1  # a trial may depend on the one before
+        study.optimize(score_of, **limits)
     else:
         study.optimize(lambda trial: float(losses_of(trial).mean()), **limits)
     if failures and not study.get_trials(states=[optuna.trial.TrialState.COMPLETE]):

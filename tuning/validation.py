@@ -75,7 +75,7 @@ class Validation(NamedTuple):
             config: The model's arguments.
             reports: Whether to tell a Ray scheduler how the fit goes.
         """
-        settings = {"num_sanity_val_steps": 0} | copy.deepcopy(config) | _QUIET
+        settings: dict[str, Any] = {"num_sanity_val_steps": 0} | copy.deepcopy(config) | _QUIET
         settings["callbacks"] = [*settings.get("callbacks", ()), _AtOrigins(self.origins)]
         if reports:
             settings["callbacks"].append(_Reporter())
@@ -100,9 +100,10 @@ class Validation(NamedTuple):
             loss = MQLoss(quantiles=loss.quantiles.tolist())
         cases = _Cases(loss, self.units, self.origins.number, model.MULTIVARIATE)
         model.valid_loss, model.test_size = cases.recorder(), self.test_size
-        trainer = pl.Trainer(**model.trainer_kwargs | {"callbacks": [_AtOrigins(self.origins)]})
+        # One device, so that the forecasts come in order.
+        own = {"callbacks": [_AtOrigins(self.origins)], "devices": 1, "strategy": "auto"}
+        trainer = pl.Trainer(**model.trainer_kwargs | own)
         with model._bounded_batches(self.dataset, self.origins.span, self.origins.stride):
-            model.val_size = self.val_size
             data = TimeSeriesDataModule(self.dataset, valid_batch_size=model.valid_batch_size)
             trainer.validate(model, datamodule=data, verbose=False)
         return pooled(cases.losses, cases.weights)
@@ -112,15 +113,14 @@ class _AtOrigins(pl.Callback):
     """The host would validate at every step. In training, `step_size` keeps its own meaning."""
 
     def __init__(self, origins: Origins) -> None:
-        self.other = origins.span, origins.stride
+        self.origins = origins
 
     def on_validation_start(self, trainer: pl.Trainer, module: Any) -> None:
-        self.other, (module.val_size, module.step_size) = (
-            (module.val_size, module.step_size),
-            self.other,
-        )
+        self.in_training = module.val_size, module.step_size
+        module.val_size, module.step_size = self.origins.span, self.origins.stride
 
-    on_validation_end = on_validation_start
+    def on_validation_end(self, trainer: pl.Trainer, module: Any) -> None:
+        module.val_size, module.step_size = self.in_training
 
 
 class _Reporter(pl.Callback):

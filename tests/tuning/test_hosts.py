@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from darts import metrics
+from darts.utils.likelihood_models import QuantileRegression
 from neuralforecast import NeuralForecast
 from neuralforecast.common._base_auto import RayOptions
 from neuralforecast.losses.pytorch import MAE, DistributionLoss, MQLoss
@@ -200,6 +201,16 @@ def test_the_darts_example(cluster, tmp_path, monkeypatch):
     unit = np.abs(np.diff(history[:-held_out].values(), axis=0)).mean()
     assert trials["loss"][0] == pytest.approx(error / unit, rel=1e-4)
     assert (tmp_path / "tuning.png").read_bytes().startswith(b"\x89PNG")
+
+
+@on_ray
+def test_darts_scores_a_likelihood_on_series_of_unequal_length(cluster):
+    settings = {"input_chunk_length": None, "output_chunk_shift": 2, "max_steps": 0}
+    model = in_darts.model(KOSSModel, likelihood=QuantileRegression(), **settings)
+    series = [in_darts.waves(), in_darts.waves(100), in_darts.waves(seed=1)]
+    trials = tune(model, series, num_samples=1, verbose=False).trials
+    changes = np.abs(np.diff(series[0].values(), axis=0)).mean()
+    assert 0.05 < trials["loss"][0] * changes < 0.1  # that of the noise alone is 0.056
 
 
 @on_ray
