@@ -1,3 +1,5 @@
+import gc
+import os
 import socket
 from pathlib import Path
 
@@ -17,12 +19,14 @@ def cluster(tmp_path_factory):
     """
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
+    # Each worker imports the hosts, and would spend a third of that collecting garbage.
+    (home / "sitecustomize.py").write_text(f"import gc\ngc.set_threshold{gc.get_threshold()}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_worker_niceness", "0")  # or other tests would starve the trials
-        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, [Path(__file__).parents[2], home])))
         patch.setattr("ray.train.constants.DEFAULT_STORAGE_PATH", str(home / "results"))
         size = {"object_store_memory": 2**27, "include_dashboard": False}
         nodes = Cluster() if ONLY_LOOPBACK else None
