@@ -209,8 +209,9 @@ class TimeProNetwork(FilterNetwork):
         def asked(x: Tensor) -> Tensor:  # `take_along_dim` would tie an export to its batch size
             return x.gather(2, (ahead.steps[..., None] - 1).expand(-1, -1, -1, x.shape[-1]))
 
-        by_step = "median", "deviations", "hidden", "unit"
-        return found._replace(**{k: asked(getattr(found, k)) for k in by_step})
+        by_step = found.median, found.deviations, found.hidden, found.unit
+        median, deviations, hidden, unit = map(asked, by_step)
+        return Distribution(median, deviations, found.limits, hidden, unit, found.has_seen)
 
     def decode(
         self, scanned: Scanned, ahead: Ahead, elapsed: Tensor, covariates: Tensor | None
