@@ -31,7 +31,7 @@ class Evidence(NamedTuple):
 
 
 class RecentErrors:
-    """The running errors of every filter, at every step."""
+    """The running errors of every filter, at every step. Use it without gradients."""
 
     def __init__(self, filtered: Filtered, mask: Float[Tensor, "batch time 1"]) -> None:
         bank, (x, trust, _, time) = filtered.bank, filtered.seen
@@ -73,7 +73,6 @@ class RecentErrors:
         self.misses = [time.keep(miss) for miss in misses]
         self.mask, self.trust = time.keep(mask), time.keep(trust)
 
-    @torch.no_grad()
     def at(self, ahead: Ahead) -> Evidence:
         fast, slow, last = (
             torch.cat([ahead.latest(x) for x in group], -1)

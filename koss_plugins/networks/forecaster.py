@@ -103,5 +103,6 @@ class Forecaster(nn.Module):
     ) -> Decoded:
         state = self.dropout(ahead.latest(scanned.state))
         elapsed = ahead.steps[..., None].to(state.dtype) if elapsed is None else elapsed
-        evidence = scanned.errors.at(ahead)
+        with torch.no_grad():
+            evidence = scanned.errors.at(ahead)
         return self.decoder(state, scanned.filtered, evidence, ahead, elapsed, covariates)
