@@ -18,7 +18,6 @@ from koss_plugins.adapters.darts.likelihoods import has_units
 from koss_plugins.adapters.darts.module import DartsModule
 from koss_plugins.adapters.standalone import Fitted, History, Inputs, Layout, Outlook, Standalone
 from koss_plugins.networks import Forecast, Window
-from koss_plugins.networks.filtering import FilterNetwork
 
 
 class _Standalone(Standalone):
@@ -33,9 +32,7 @@ class _Standalone(Standalone):
         sizes = shapes.input_size, module.output_chunk_length, shapes.series
         layout = Layout(*sizes, list(outputs), shift=module.output_chunk_shift, **covariates)
         dtype = torch.promote_types(module.dtype, torch.float32)
-        super().__init__(
-            module.network, layout, dtype, reads_all and isinstance(module.network, FilterNetwork)
-        )
+        super().__init__(module.network, layout, dtype, reads_all)
         self._module = [module]  # in a list, so that an export doesn't trace into Lightning
 
     def window(self, inputs: Inputs) -> Window:

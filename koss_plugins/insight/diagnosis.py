@@ -1,4 +1,4 @@
-"""Measuring the known signs of a bad fit. docs/insight.md shows each piece of advice at work."""
+"""Measuring the known signs of a bad fit. docs/insight.md lists them."""
 
 import math
 
