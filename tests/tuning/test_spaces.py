@@ -11,7 +11,6 @@ from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.core.generated.autoscaler_pb2 import ClusterConfig
 from ray.tune import RunConfig
 
-from benchmarks.measure import peak_megabytes
 from koss_plugins import KOSS, TimePro
 from koss_plugins.networks import Shapes, Window
 from koss_plugins.tuning import search_space
@@ -52,6 +51,14 @@ def test_lag_candidates_hold_a_planted_delay():
     assert [lags[0] for lags in candidates[2:5]] == [23, 23, 23]
 
 
+def peak_megabytes(work):
+    """Of tensors. A process's resident size also depends on what its heap held before."""
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        work()
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    return np.cumsum([event.self_cpu_memory_usage for event in events]).max() / 1e6
+
+
 @pytest.mark.parametrize("cls", [KOSS, TimePro])
 @pytest.mark.parametrize(("input_size", "length", "series"), [(2, 9, 1), (48, 400, 51)])
 def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
@@ -84,9 +91,8 @@ def test_every_corner_trains_in_bounded_memory(cls, input_size, length, series):
     for corner in itertools.product(*ends.values()):
         step(dict(zip(ends, corner, strict=True)), 1)
     largest = {name: values[-2 if name == "lags" else -1] for name, values in ends.items()}
-    assert peak_megabytes(lambda: step(largest.copy(), most_windows)) < (
-        300 if cls.MULTIVARIATE else 250
-    )
+    megabytes = peak_megabytes(lambda: step(largest.copy(), most_windows))
+    assert megabytes < (200 if cls.MULTIVARIATE else 50)
 
 
 def test_the_last_stages_suit_the_data():
