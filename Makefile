@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -20,11 +20,10 @@ docs: .venv/installed
 	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning --conf-dir docs . build/docs
 	@echo "Open build/docs/README.html"
 
-# The package itself accepts any torch from 2.11 on. Most of the libraries' files are never imported,
-# so bytecode is written on first use.
+# Most of the libraries' files are never imported, so bytecode is written on first use.
 .venv/demo: EXTRAS := plot
 .venv/installed: EXTRAS := darts,dev,docs,export,plot
 .venv/demo .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable ".[$(EXTRAS)]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$(EXTRAS)]"
 	touch $@

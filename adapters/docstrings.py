@@ -3,9 +3,6 @@
 import inspect
 import re
 from collections.abc import Callable
-from typing import TypeVar
-
-Model = TypeVar("Model", bound=type)
 
 BOTH_MODELS = """
 periods: Up to two seasonal periods in time steps, such as `[24, 168]` for hourly data. Each is
@@ -103,7 +100,7 @@ use_static_covariates: Whether to read the static covariates of the series.
 """
 
 
-def with_arguments(*glossaries: str) -> Callable[[Model], Model]:
+def with_arguments[Model: type](*glossaries: str) -> Callable[[Model], Model]:
     """End a class's docstring with an `Args:` section, in the order of its signature."""
     entries = re.findall(r"^(\**(\w+): .*(?:\n    .*)*)", "".join(glossaries), re.MULTILINE)
     meanings = {name: entry.replace("\n", "\n    ") for entry, name in entries}

@@ -1,7 +1,7 @@
-"""Training windows that are cut only once they are drawn, so that peers run at their best.
+"""Training windows that are checked only once they are drawn, so that peers run at their best.
 
-At every step NeuralForecast copies each window of each series in the batch, and then keeps a few.
-That takes far longer than a small network does, and on long series so does shuffling their numbers.
+At every step NeuralForecast adds up the mask of each window of each series in the batch, and then
+keeps a few. On long series that, and shuffling their numbers, takes longer than a small network.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ _MANY = 32  # times the windows of a step; with fewer, listing them all costs li
 
 
 class _PerWindow:
-    """Indexed by window number, as the host indexes its own tensor of every window."""
+    """Indexed by the host's window numbers."""
 
     def __init__(self, view: Tensor, by_series: bool) -> None:
         self.view, self.by_series, self.device = view, by_series, view.device
@@ -28,11 +28,6 @@ class _PerWindow:
             return self.view.movedim(0, -1)[index]
         per_series = self.view.shape[1]
         return self.view[index // per_series, index % per_series]
-
-    def repeated(self, per_series: Float[Tensor, "series k"]) -> "_PerWindow":
-        """The same values for every window of a series."""
-        view = per_series[:, None].expand(-1, self.view.shape[1], -1)
-        return _PerWindow(view, self.by_series)
 
 
 class _MeanPerWindow(_PerWindow):
@@ -96,7 +91,5 @@ class LazyWindows:
         if not len(usable):
             raise ValueError("No windows available for training")
 
-        windows, static = _PerWindow(windows_of(temporal), by_series), batch.get("static")
-        if static is not None and by_series:
-            static = windows.repeated(static)
-        return windows, static, batch.get("static_cols"), usable, weights, columns
+        windows = windows_of(temporal) if by_series else windows_of(temporal).movedim(0, -1)
+        return windows, batch.get("static"), batch.get("static_cols"), usable, weights, columns

@@ -77,7 +77,9 @@ def build_peer(name: str, task: Task, dataset: Dataset, seed: int, **overrides: 
     settings = _settings(stock, task, dataset, seed) | PEERS[name]
     settings |= {"max_steps": 1000, "windows_batch_size": windows}
     settings["inference_windows_batch_size"] = 8 * windows
-    return type(name, (LazyWindows, stock), {})(**settings | overrides)
+    peer = type(name, (LazyWindows, stock), {})(**settings | overrides)
+    peer.lr_decay_steps = int(peer.lr_decay_steps)  # torch 2.16 refuses the host's 1e8
+    return peer
 
 
 def builder_for(model: str) -> Callable[..., Any]:

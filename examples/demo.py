@@ -29,7 +29,8 @@ def first_table(markdown: str) -> str:
     header, _, *body = re.sub(r"[*`]|\[|\]\(.*?\)", "", table).splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in (header, *body)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    lines = ("  ".join(map(str.ljust, row, widths, strict=True)) for row in rows)
+    return "\n".join("  " + line.rstrip() for line in lines)
 
 
 history, held_out = AirPassengersDF[:-12], AirPassengersDF[-12:]

@@ -2,11 +2,11 @@
 
 import math
 import re
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import ray
 
-Node: TypeAlias = dict[str, float]
+type Node = dict[str, float]
 
 _MOST_THREADS = 4  # networks this small gain little from more
 _LEAST_GPU_SHARE = 0.25

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from koss_plugins.tuning.journal import Journal, key_of
 from koss_plugins.tuning.resources import Share, cluster_nodes, share_of
 from koss_plugins.tuning.staging import StagedPlan, Trial
 
-Objective: TypeAlias = Callable[[dict[str, Any], Any], np.ndarray]
+type Objective = Callable[[dict[str, Any], Any], np.ndarray]
 """Takes a configuration and the data, and gives the `pooled` validation losses."""
 
 

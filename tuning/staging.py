@@ -37,7 +37,7 @@ def held_or_middle(distribution: BaseDistribution, settings: Mapping[str, Any], 
     try:
         if distribution._contains(distribution.to_internal_repr(settings[name])):
             return settings[name]
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         pass
     values = _values(distribution)
     return values[len(values) // 2]

@@ -1,7 +1,7 @@
 """Refusing data that would give a wrong forecast without a word. NaN is missing, and passes."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from darts import TimeSeries
 from koss_plugins.adapters.limits import LARGEST_VALUE, SIZE_RULE, control_faults
 from koss_plugins.networks import NetworkConfig
 
-Names: TypeAlias = dict[str, list[str]]
+type Names = dict[str, list[str]]
 
 _COVARIATES = ("past_covariates", "future_covariates")
 

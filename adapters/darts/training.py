@@ -99,7 +99,7 @@ class TrainingAdapter(DartsAdapter):
         model.is_checked = True
         try:
             super()._train(trainer, model, **options)
-        except (KeyboardInterrupt, SystemExit):  # Lightning turns the first into the second
+        except KeyboardInterrupt, SystemExit:  # Lightning turns the first into the second
             self.model = model  # as far as it has come
             raise
         finally:

@@ -1,7 +1,7 @@
 """Putting a long frame right for NeuralForecast, which takes each row for the next time step."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -10,12 +10,10 @@ from koss_plugins.adapters.frames.blanks import filled
 from koss_plugins.adapters.frames.calendar import lay_out
 from koss_plugins.adapters.frames.rows import Rows
 
-Frame = TypeVar("Frame")
-
 _MASK, _WEIGHT = "available_mask", "sample_weight"
 
 
-def prepare_frame(
+def prepare_frame[Frame](
     df: Frame,
     freq: Any,
     *,

@@ -18,24 +18,17 @@ from koss_plugins.adapters.neuralforecast.caller import (
     calling_forecaster,
     with_unscaled_controls,
 )
-from koss_plugins.adapters.neuralforecast.data_checks import (
-    check_histories,
-    check_targets,
-    check_values,
-)
+from koss_plugins.adapters.neuralforecast.data_checks import check_histories, check_values
 from koss_plugins.adapters.neuralforecast.gaps import (
-    let_scalers_skip_nan,
     mend_conformity_scores,
     unscored,
-    with_last_values,
+    with_gaps_marked,
 )
 from koss_plugins.adapters.neuralforecast.outputs import output_shapes
 from koss_plugins.adapters.neuralforecast.translation import BatchTranslator
 from koss_plugins.networks import NetworkConfig, Shapes
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.recipe import can_fuse, schedule
-
-let_scalers_skip_nan()
 
 
 class NeuralForecastAdapter(Checksummed, BatchTranslator):
@@ -104,20 +97,19 @@ class NeuralForecastAdapter(Checksummed, BatchTranslator):
         given = self._given["inference_windows_batch_size"]
         self.inference_windows_batch_size = given or inference_windows(series)
 
-    def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def _as_given(self, dataset: Any) -> Any:
+        """Undo what the host did to gaps and to control columns."""
         if isinstance(dataset, TimeSeriesDataset):
-            check_targets(dataset, 0)
-        dataset = with_unscaled_controls(dataset, self.network_config.control_columns)
-        return super().fit(dataset, *args, **kwargs)
+            dataset = with_gaps_marked(dataset, self.hist_exog_list + self.futr_exog_list)
+        return with_unscaled_controls(dataset, self.network_config.control_columns)
+
+    def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().fit(self._as_given(dataset), *args, **kwargs)
 
     def predict(
         self, dataset: Any, test_size: Any = None, step_size: int = 1, *args: Any, **kwargs: Any
     ) -> Any:
-        check_targets(dataset, self.test_size)
-        dataset = with_unscaled_controls(dataset, self.network_config.control_columns)
-        forecasts = super().predict(
-            with_last_values(dataset), test_size, step_size, *args, **kwargs
-        )
+        forecasts = super().predict(self._as_given(dataset), test_size, step_size, *args, **kwargs)
         if (forecaster := calling_forecaster()) is None:
             return forecasts
         if forecaster._add_level:  # this backtest will size conformal intervals

@@ -38,7 +38,7 @@ def with_unscaled_controls(dataset: Any, columns: dict[str, str]) -> Any:
     dataset.temporal, dataset.unscaled_columns = dataset.temporal.clone(), done | wanted
     for name in wanted:
         scaler, at = scalers[name], dataset.temporal_cols.get_loc(name)
-        if len(scaler.stats_) != dataset.n_groups:  # in-sample forecasts come a series at a time
+        if len(scaler.stats_) != dataset.n_groups:  # in-sample forecasts come in groups
             scaler = scaler.take(np.isin(caller["self"].uids, caller["uids"]).nonzero()[0])
         scaled = GroupedArray(dataset.temporal[:, at].contiguous().numpy(), dataset.indptr)
         values = scaler.inverse_transform(scaled)

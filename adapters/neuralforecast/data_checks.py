@@ -53,22 +53,6 @@ def check_values(
         _refuse_any(observed & bad, column(name), dataset, name, rule)
 
 
-def rows_ahead(dataset: Any, test_size: int) -> Tensor:
-    """Which rows are among the last `test_size` of their series."""
-    ends = torch.as_tensor(dataset.indptr).long()
-    return ends[1:].repeat_interleave(ends.diff()) - torch.arange(int(ends[-1])) <= test_size
-
-
-def check_targets(dataset: Any, test_size: int) -> None:
-    """The host refuses a NaN on an observed row, unless its own scaler made it."""
-    name, target = dataset.temporal_cols[dataset.y_idx], dataset.temporal[:, dataset.y_idx]
-    if target.isnan().any():
-        is_spread = target.isnan() & is_observed(dataset) & ~rows_ahead(dataset, test_size)
-        advice = "this local_scaler_type spreads a NaN over its series, so fill the gaps with "
-        advice += f"prepare_frame(fill={{{name!r}: 'previous'}})"
-        _refuse_any(is_spread, target, dataset, name, advice)
-
-
 def check_histories(dataset: Any, ahead: int) -> None:
     """Each series has an observation before its last `ahead` rows, if it has any row there.
 

@@ -10,7 +10,7 @@ from coreforecast.scalers import LocalBoxCoxScaler
 from torch import Tensor
 from torch.nn.functional import pad
 
-from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, to_output
+from koss_plugins.adapters.neuralforecast.outputs import distribution_parameters, to_output
 from koss_plugins.adapters.standalone import Inputs, Layout, Standalone
 from koss_plugins.networks import Forecast, Window
 
@@ -106,8 +106,7 @@ class Frozen(Standalone):
         loss = self._model[0].loss
         output = loss.domain_map(to_output(forecast, loss))
         if loss.is_distribution_output:
-            frame = distribution_frame(forecast.location.mT, forecast.unit.mT, loss, is_mean=True)
-            output = loss.scale_decouple(output, *frame)
+            output = distribution_parameters(output, forecast.location.mT, forecast.unit.mT, loss)
         return output
 
     def outputs(self, forecast: Forecast) -> Tensor:
@@ -143,7 +142,7 @@ class FrozenWithScaler(Frozen):
         model = self._model[0]
         output = model.loss.domain_map(model(self._batch(inputs)))
         if model.loss.is_distribution_output:
-            output = model.loss.scale_decouple(output, *model._get_loc_scale(0))
+            output = model._distribution_args(output, y_idx=0)
         else:
             output = model._inv_normalization(output, y_idx=0)
         found = self._by_series(output)

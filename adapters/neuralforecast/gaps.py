@@ -1,45 +1,44 @@
 """Keeping missing targets out of what the host does around a model."""
 
 import copy
-import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from coreforecast.scalers import LocalMinMaxScaler, LocalRobustScaler, LocalStandardScaler
-from neuralforecast import core
 from torch import Tensor
 from utilsforecast.processing import assign_columns
-
-
-def let_scalers_skip_nan() -> None:
-    """`local_scaler_type` would spread one NaN over its series. Complete data scales as before."""
-    for name, scaler in {
-        "standard": LocalStandardScaler,
-        "minmax": LocalMinMaxScaler,
-        "robust": functools.partial(LocalRobustScaler, "mad"),
-        "robust-iqr": functools.partial(LocalRobustScaler, "iqr"),
-    }.items():
-        core._type2scaler[name] = functools.partial(scaler, skipna=True)
 
 
 def is_observed(dataset: Any) -> Tensor:
     return dataset.temporal[:, dataset.temporal_cols.get_loc("available_mask")] > 0
 
 
-def with_last_values(dataset: Any) -> Any:
-    """A copy whose masked targets are the series' last observed one, or NaN before the first."""
+def _latest(dataset: Any, is_wanted: Tensor) -> Tensor:
+    """The last wanted row of its series up to each row, or -1."""
+    borders = torch.as_tensor(dataset.indptr).long()
+    last = torch.where(is_wanted, torch.arange(len(is_wanted)), -1).cummax(0).values
+    return torch.where(last >= borders[:-1].repeat_interleave(borders.diff()), last, -1)
+
+
+def with_gaps_marked(dataset: Any, covariates: Sequence[str]) -> Any:
+    """A copy whose masked targets are the series' last observed one, or NaN before the first.
+
+    The host turns a NaN on a masked row into 0. That is a blank again where the series has never
+    had a real 0 in that covariate, so a flag stays off and a price doesn't drop to nothing.
+    """
     observed = is_observed(dataset)
     if observed.all():
         return dataset
-    borders = torch.as_tensor(dataset.indptr).long()
-    last = torch.where(observed, torch.arange(len(observed)), -1).cummax(0).values
-    is_begun = last >= borders[:-1].repeat_interleave(borders.diff())
     dataset = copy.copy(dataset)
     dataset.temporal = dataset.temporal.clone()
-    target = dataset.temporal[:, dataset.y_idx]
-    target.copy_(torch.where(is_begun, target[last], torch.nan))
+    target, last = dataset.temporal[:, dataset.y_idx], _latest(dataset, observed)
+    target.copy_(torch.where(last >= 0, target[last], torch.nan))
+    for name in dataset.temporal_cols.intersection(covariates):
+        column = dataset.temporal[:, dataset.temporal_cols.get_loc(name)]
+        is_zero = column == 0
+        column.masked_fill_(is_zero & (_latest(dataset, is_zero & observed) < 0), torch.nan)
     return dataset
 
 

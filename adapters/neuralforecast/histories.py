@@ -48,7 +48,7 @@ class HistoryAdapter(NeuralForecastAdapter):
 
     @contextmanager
     def _bounded_batches(self, dataset: Any, steps: int, stride: int) -> Iterator[None]:
-        """The host copies every window of a batch of series, and ours can be long."""
+        """All the forecasts of a batch of series are held at once."""
         windows, asked = 1 + max(0, steps - self.h) // stride, self.valid_batch_size
         points = windows * (self.input_size + self.h) * len(dataset.temporal_cols)
         if not self.MULTIVARIATE:

@@ -21,6 +21,8 @@ from koss_plugins._shapes import Float
 from koss_plugins.networks import Forecast
 from koss_plugins.training import Criterion, Scored
 
+_SOFTPLUS_OF_0, _LEAST_MEAN, _LARGEST_LOG = 0.693, 1e-6, 30.0
+
 
 def is_implicit(loss: Any) -> bool:
     return isinstance(loss, IQLoss | HuberIQLoss)
@@ -72,25 +74,34 @@ def placed(output: Tensor, forecast: Forecast, loss: Any) -> Tensor:
     return forecast.clip(found[..., None])[..., 0].mT
 
 
-def distribution_frame(
-    location: Tensor, unit: Tensor, loss: Any, is_mean: bool
-) -> tuple[Tensor, Tensor]:
-    """The `loc` and `scale` under which `loss.scale_decouple` centres on `location`.
+def _before_softplus(x: Tensor) -> Tensor:
+    return x + torch.log(1 - torch.exp(-x))
 
-    The host's count distributions each read these two in a way of their own. Unless the location
-    `is_mean`, it has been trained to suit the softplus of a Poisson rate.
+
+def distribution_parameters(
+    output: tuple[Tensor, ...], location: Tensor, unit: Tensor, loss: Any, is_mean: bool = True
+) -> tuple[Tensor, ...]:
+    """`loss.scale_decouple`, such that an untrained output centres on `location`.
+
+    The host's count distributions each read `loc` and `scale` in a way of their own. Unless the
+    location `is_mean`, it has been trained to suit the softplus of a Poisson rate.
     """
     family = "NBMM" if isinstance(loss, NBMM) else getattr(loss, "distribution", None)
     if is_mean and (family == "Poisson" or isinstance(loss, PMM)):
-        rate = location.clamp(min=1e-3)
-        return rate + torch.log(1 - torch.exp(-rate)), unit
+        location = _before_softplus(location.clamp(min=1e-3))
     if family not in ("NegativeBinomial", "NBMM", "Tweedie"):
-        return location, unit
-    mean = unit * (softplus(location / unit, beta=4) + 1e-3)
-    at_zero = 0.693  # softplus(0), which these apply to an untrained output
-    if family == "NegativeBinomial":
-        return torch.zeros_like(mean), mean / at_zero
-    return mean / (at_zero if family == "NBMM" else 2), unit
+        return loss.scale_decouple(output, location, unit)
+
+    # The first output multiplies the mean, so that a mixture's parts can be far apart.
+    mean, first = unit * (softplus(location / unit, beta=4) + 1e-3), softplus(output[0])
+    scale, zero = mean / _SOFTPLUS_OF_0, torch.zeros_like(mean)
+    if family == "Tweedie":
+        mean = (mean / 2 * first.clamp(max=_LARGEST_LOG).exp()).clamp(min=_LEAST_MEAN)
+        return loss.scale_decouple((_before_softplus(mean), *output[1:]), zero, 1 + zero)
+    if family == "NBMM":
+        means = (first * scale[..., None]).clamp(min=_LEAST_MEAN)
+        output = _before_softplus(means) / scale[..., None], *output[1:]
+    return loss.scale_decouple(output, zero, scale)
 
 
 def needs_whole_horizon(loss: Any) -> bool:
@@ -106,8 +117,8 @@ def _score(loss: Any, found: Scored) -> Tensor:
         return loss(
             y=y, y_hat=placed(output, forecast, loss), y_insample=found.history.mT, mask=mask
         )
-    loc, scale = distribution_frame(forecast.location.mT, forecast.unit.mT, loss, is_mean=True)
-    return loss(y=y, distr_args=loss.scale_decouple(output=output, loc=loc, scale=scale), mask=mask)
+    parameters = distribution_parameters(output, forecast.location.mT, forecast.unit.mT, loss)
+    return loss(y=y, distr_args=parameters, mask=mask)
 
 
 def criterion(loss: Any) -> Criterion:

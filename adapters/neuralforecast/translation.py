@@ -7,7 +7,7 @@ from neuralforecast.common._base_model import BaseModel
 from torch import Tensor
 
 from koss_plugins.adapters.limits import check_finite
-from koss_plugins.adapters.neuralforecast.outputs import distribution_frame, placed, to_output
+from koss_plugins.adapters.neuralforecast.outputs import distribution_parameters, placed, to_output
 from koss_plugins.networks import Forecast, Network, NetworkConfig, Window
 from koss_plugins.networks.bounds import Limits
 from koss_plugins.networks.filtering import FilterNetwork
@@ -111,15 +111,14 @@ class BatchTranslator(BaseModel):
             y_hat, self._forecast = placed(y_hat, self._forecast, self.loss), None
         return super()._inv_normalization(y_hat, y_idx)
 
-    def _get_loc_scale(self, y_idx: int, add_channel_dim: bool = False) -> tuple[Tensor, Tensor]:
-        """The first call after `forward` places a distribution, so it gets the network's frame."""
-        loc, scale = super()._get_loc_scale(y_idx, add_channel_dim)
-        if self._forecast is None:
-            return loc, scale
+    def _distribution_args(self, output: tuple[Tensor, ...], y_idx: int) -> tuple[Tensor, ...]:
+        """A distribution is placed by the network's forecast, and not by the scaler alone."""
+        assert self._forecast is not None
         (location, unit, _, self._limits), self._forecast = self._forecast, None
+        loc, scale = self._get_loc_scale(y_idx)
         location = self.scaler.inverse_transform(location.mT, x_shift=loc, x_scale=scale)
         is_mean = isinstance(self.network, FilterNetwork)
-        return distribution_frame(location, unit.mT * scale, self.loss, is_mean)
+        return distribution_parameters(output, location, unit.mT * scale, self.loss, is_mean)
 
     def _predict_step_direct_batch(self, *args: Any, **kwargs: Any) -> Tensor:
         """A distribution's mean and quantiles keep the bounds. Its parameters come last."""

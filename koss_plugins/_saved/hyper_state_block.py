@@ -1,7 +1,5 @@
 """TimePro's block: one state over variables, one over lags, and their outer product."""
 
-from typing import TypeAlias
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
@@ -10,8 +8,8 @@ from koss_plugins._shapes import Float
 from koss_plugins.layers.hyper_state_block import FusionKind
 from koss_plugins.ops import Backend, linear_scan
 
-Tokens: TypeAlias = Float[Tensor, "batch time variables size"]
-States: TypeAlias = Float[Tensor, "batch time variables state"]
+type Tokens = Float[Tensor, "batch time variables size"]
+type States = Float[Tensor, "batch time variables state"]
 
 _STORED_SCALE = 10.0  # the lags' logits were saved divided by this
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from koss_plugins.adapters.standalone import Inputs, Standalone
 from koss_plugins.layers.carry import flattened, has_begun, unflattened
 
 _PROBES, _PROBED_STEPS = 5, 20
-Run: TypeAlias = Callable[..., Any]
+type Run = Callable[..., Any]
 """A form, or its file loaded again."""
 
 

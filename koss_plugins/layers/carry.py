@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +11,7 @@ from koss_plugins._shapes import Bool, Float, Int
 from koss_plugins.layers.time_axis import Timeline, Trail, at, span
 from koss_plugins.ops import GainNetwork, StateSpace, kalman_resume
 
-State: TypeAlias = dict[torch.dtype, Float[Tensor, "batch _size"]]
+type State = dict[torch.dtype, Float[Tensor, "batch _size"]]
 """Everything that the layers keep, side by side for each precision. Zeros are a new series."""
 
 

@@ -1,14 +1,14 @@
 """The spectral differentiation unit (SDU) in one-sided form, and its wavelet alternative."""
 
 import math
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from torch import Tensor, nn
 
 from koss_plugins._shapes import Float
 from koss_plugins.layers.time_axis import Timeline
 
-DerivativeKind: TypeAlias = Literal["spectral", "wavelet"]
+type DerivativeKind = Literal["spectral", "wavelet"]
 
 _POLES = 2
 

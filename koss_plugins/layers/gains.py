@@ -107,7 +107,8 @@ class AdaptiveFilters(nn.Module):
                 group not in (SEASON_RATES, ANOMALY_RATES) for group in _GROUPS for _ in group
             ]
             rates = rates * dt ** dt.new_tensor(in_time[: sum(sizes)])
-        slope, level, *others = map(Memory, (-rates).exp().split(sizes, -1), weights)
+        decays = (-rates).exp().split(sizes, -1)
+        slope, level, *others = (Memory(*x) for x in zip(decays, weights, strict=True))
         seasonal = [SeasonalMemory(*others[i : i + 3]) for i in range(0, len(others), 3)]
         seen = seen._replace(weight=bounded(trust), greatest_gain=upper)
         bank = Bank(seen, zero, level, seasonal, periods)

@@ -1,7 +1,7 @@
 """TimePro's block: one state over variables, one over lags, and their outer product."""
 
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,9 @@ from koss_plugins.layers.lags import lag_windows
 from koss_plugins.layers.mixing import Alignment, Mixing, Pool
 from koss_plugins.layers.time_axis import Timeline, Trail
 
-FusionKind: TypeAlias = Literal["outer", "concat"]
-Tokens: TypeAlias = Float[Tensor, "rows time size"]
-States: TypeAlias = Float[Tensor, "rows time state"]
+type FusionKind = Literal["outer", "concat"]
+type Tokens = Float[Tensor, "rows time size"]
+type States = Float[Tensor, "rows time state"]
 
 SIGNALS = 2
 _INITIAL_RATES = (6.0, 0.01)

@@ -1,7 +1,7 @@
 """Lag windows, and finding the lags that matter."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from koss_plugins.layers.normalisation import standardise
 from koss_plugins.layers.periods import autocorrelation
 from koss_plugins.layers.time_axis import Trail
 
-Lags: TypeAlias = int | Sequence[int] | Literal["auto"]
+type Lags = int | Sequence[int] | Literal["auto"]
 
 _AUTOMATIC_COUNT = 16
 _LONGEST_AUTOMATIC = 512

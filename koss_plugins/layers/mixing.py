@@ -1,7 +1,7 @@
 """The variable correlation `S`: which series act together at each step. Its rows sum to 1."""
 
 import math
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from koss_plugins.layers.time_axis import at
 MOST_EXACT = 50  # series
 _LARGEST_LOGIT = 10.0  # so that pools add up without a maximum being taken out first
 
-Pool: TypeAlias = Float[Tensor, "batch time rank k+1"]
+type Pool = Float[Tensor, "batch time rank k+1"]
 """What some series write to each of `rank` pools, and the weight that they write with."""
 
 

@@ -59,7 +59,7 @@ class NetworkConfig:
         check_number("dropout", self.dropout, 0, 1, "[)")
         check_number("spectral_loss", self.spectral_loss, 0, 1)
         check_choice("window_map", self.window_map, (True, False))
-        check_choice("backend", self.backend, get_args(Backend))
+        check_choice("backend", self.backend, get_args(Backend.__value__))
 
     @property
     def scans(self) -> Backend:

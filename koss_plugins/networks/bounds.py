@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from koss_plugins.layers.periods import SavedIntegers
 from koss_plugins.layers.time_axis import WHOLE, Timeline, Trail, lagged
 from koss_plugins.networks.validation import check_number
 
-BoundsSetting: TypeAlias = Literal["auto", "increasing"] | Sequence[float | None] | None
+type BoundsSetting = Literal["auto", "increasing"] | Sequence[float | None] | None
 
 _FAR = 1e30
 _NEVER = -1

@@ -40,7 +40,7 @@ class KOSSConfig(NetworkConfig):
         super().__post_init__()
         # Just over pi, so that 3.142 and 3.15 pass for it.
         check_number("omega_cutoff", self.omega_cutoff, 0, 3.15, "(]")
-        check_choice("derivative", self.derivative, get_args(DerivativeKind))
+        check_choice("derivative", self.derivative, get_args(DerivativeKind.__value__))
         check_integer("segment_length", self.segment_length, 1)
         check_integer("gain_hidden_size", self.gain_hidden_size, 2, 128)
         check_integer("gain_warmup_steps", self.gain_warmup_steps, 0)

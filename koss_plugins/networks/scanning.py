@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,9 +25,9 @@ _SHORTEST_STRETCH = 64
 _GPU_FACTOR = 128
 PROGRESS_AFTER = 5.0  # seconds
 
-Read: TypeAlias = Callable[[Any, Ahead], Any]
+type Read = Callable[[Any, Ahead], Any]
 """From a scan and origins within it to a record of (rows, origins, ...) tensors."""
-Report: TypeAlias = Callable[[int], Any]
+type Report = Callable[[int], Any]
 """Takes how many more steps have been scanned or forecast."""
 
 

@@ -81,7 +81,7 @@ class TimeProConfig(NetworkConfig):
         check_number("mixing_dropout", self.mixing_dropout, 0, 1, "[)")
         if self.series_per_step is not None:
             check_integer("series_per_step", self.series_per_step, 2)
-        check_choice("fusion", self.fusion, get_args(FusionKind))
+        check_choice("fusion", self.fusion, get_args(FusionKind.__value__))
         switches = "variable_branch", "time_branch", "instance_norm", "differencing"
         for name in (*switches, "gradient_checkpointing"):
             check_choice(name, getattr(self, name), (True, False))

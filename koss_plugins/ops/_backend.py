@@ -15,7 +15,7 @@ import importlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import Any, Literal, TypeAlias, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -23,10 +23,9 @@ from torch.autograd import forward_ad
 
 from koss_plugins.ops._devices import announce, triton_fault
 
-Backend: TypeAlias = Literal["auto", "fastest", "reference", "numba", "triton"]
-Inputs: TypeAlias = Sequence[Tensor | None]
+type Backend = Literal["auto", "fastest", "reference", "numba", "triton"]
+type Inputs = Sequence[Tensor | None]
 
-_Result = TypeVar("_Result")
 _KERNEL_FILES = {"numba": "cpu", "triton": "gpu"}
 
 
@@ -46,7 +45,7 @@ def resolve(backend: str, x: Tensor, beyond_triton: str = "") -> str:
         beyond_triton: A limit of the Triton kernel that the call is past, in words, if any.
     """
     if backend not in ("auto", "fastest", "reference", "numba", "triton"):
-        raise ValueError(f"backend must be one of {get_args(Backend)}, got {backend!r}")
+        raise ValueError(f"backend must be one of {get_args(Backend.__value__)}, got {backend!r}")
     if is_exporting() or x.numel() == 0:
         return "reference"
     if x.dtype == torch.float64 and backend != "fastest":
@@ -107,7 +106,7 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if is_exporting() else torch.autocast(x.device.type, enabled=False)
 
 
-def run_reference(reference: Callable[..., _Result], x: Tensor, *args: Any) -> _Result:
+def run_reference[Result](reference: Callable[..., Result], x: Tensor, *args: Any) -> Result:
     """Call `reference(x, *args)` out of autocast's reach.
 
     Args:

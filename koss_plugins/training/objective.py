@@ -107,7 +107,7 @@ class Trial:
     ) -> None:
         self.network, self.criterion, self.draws = network, criterion, draws
         self.forecasts = [network(draw.window, draw.ahead) for draw in draws]
-        self.scales = scales or list(map(loss_scale, draws, self.forecasts))
+        self.scales = scales or [loss_scale(*x) for x in zip(draws, self.forecasts, strict=True)]
         self.loss = self.log_loss() if draws else math.nan
         """Taken at once, as a host's loss may have weights of its own."""
 

@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import torch
 from neuralforecast.losses import pytorch as losses
 
 from koss_plugins import KOSS, TimePro
+from koss_plugins.adapters.neuralforecast.outputs import distribution_parameters
 from tests.neuralforecast.helpers import backtest, fit, long_frame, mae, panel
 from tests.signals import LONG_INPUT_SIZE, SCALES, mixed_scales, season
 
@@ -95,6 +97,23 @@ def test_count_distributions_find_the_rate(cls, loss):
     counts = np.random.default_rng(0).poisson(rate[:, :600])
     forecast = fit(long_frame(y=counts), cls, loss=loss(), max_steps=60).predict()["forecast"]
     assert np.abs(forecast / rate[:, 600:].ravel() - 1).mean() < 0.2
+
+
+@pytest.mark.parametrize("level", [0.2, 5.0, 4e4])
+def test_the_first_output_multiplies_a_mean_of_counts(level):
+    """Saved weights were trained under these links, whatever the host's own are."""
+    raw = torch.tensor([-3.0, 0.0, 2.0]).view(1, 3, 1)
+    location, unit = torch.full_like(raw, level), torch.full_like(raw, level / 100)
+    tweedie = losses.DistributionLoss("Tweedie", rho=1.5)
+    log_mean, _ = distribution_parameters(tweedie.domain_map(raw), location, unit, tweedie)
+    np.testing.assert_allclose(log_mean.exp(), level * (1 + raw.exp()) / 2, rtol=1e-3)
+
+    mixture = losses.NBMM(n_components=1)
+    output = mixture.domain_map(torch.cat([raw, 0 * raw], -1))
+    count, odds = distribution_parameters(output, location, unit, mixture)
+    expected = level * torch.nn.functional.softplus(raw) / np.log(2)
+    np.testing.assert_allclose((count * odds / (1 - odds))[..., 0], expected, rtol=1e-3)
+    np.testing.assert_allclose(count, (1 + level / np.log(2)) / np.log(2), rtol=1e-3)
 
 
 def test_bernoulli(cls):

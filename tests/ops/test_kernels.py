@@ -176,7 +176,7 @@ def test_autocast_changes_nothing(name, kernel):
     for backend in ("reference", kernel[0]):
         with torch.autocast(kernel[1], torch.bfloat16):
             mixed = run(backend, **tensors)
-        assert all(map(torch.equal, mixed, run(backend, **tensors)))
+        assert all(torch.equal(*x) for x in zip(mixed, run(backend, **tensors), strict=True))
 
 
 @pytest.mark.parametrize("name", TYPICAL)

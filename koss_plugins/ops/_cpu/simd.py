@@ -11,7 +11,7 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -22,10 +22,8 @@ from numba.np.arrayobj import populate_array
 LANES = 32
 
 # Numba types these values, not mypy; the aliases are for the reader.
-Vector: TypeAlias = Any
-Vectors: TypeAlias = Any
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+type Vector = Any
+type Vectors = Any
 
 
 class _VectorType(types.Type):
@@ -112,7 +110,7 @@ class _Traced:
     __truediv__ = _instruction("fdiv")
 
 
-def _lanewise(function: _Function, *python_operators: Any) -> _Function:
+def _lanewise[F: Callable[..., Any]](function: F, *python_operators: Any) -> F:
     """Let kernels call `function` on vectors and numbers, by tracing it where it is called."""
     arity = len(inspect.signature(function).parameters)
 
@@ -133,7 +131,7 @@ def _lanewise(function: _Function, *python_operators: Any) -> _Function:
                 value = builder.shuffle_vector(seeded, blank, first_lane)
             return _Traced(builder, value)
 
-        return function(*map(trace, args, signature.args)).value
+        return function(*(trace(*x) for x in zip(args, signature.args, strict=True))).value
 
     for key in python_operators:
         type_callable(key)(lambda _: result_type)

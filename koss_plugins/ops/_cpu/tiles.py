@@ -4,7 +4,7 @@ Series are numbered through `(batch, channels)` in order, so a narrow layer fill
 several batch rows. Lanes past the last series are read as 0 and never written back.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 from koss_plugins.ops._cpu.compiling import cached
 from koss_plugins.ops._cpu.simd import LANES
 
-Array: TypeAlias = Any
+type Array = Any
 _PRECISIONS = {torch.float32: np.float32, torch.float64: np.float64}
 
 # Compiled on first use for each precision.
