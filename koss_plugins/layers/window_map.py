@@ -20,11 +20,13 @@ from koss_plugins.layers.time_axis import Trail
 
 _EDGES = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 168, 336)  # back from the origin
 _SPANS = len(_EDGES) - 1
+_SINGLE_STEPS = 4  # the first spans, which are too short to be rough or smooth
+_TEXTURE, _LEAST_ROUGHNESS = _SPANS - _SINGLE_STEPS + 3, 0.05
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 96, 576
 _CYCLES, _NEIGHBOURS, _LONG_CYCLES = 7, (-3, -2, -1, 1, 2, 3), 3
 _LAGS = 2 + _CYCLES + len(_NEIGHBOURS) + _LONG_CYCLES
 _COVARIATE_VIEWS = 5
-_CONTEXT_WIDTH, _WIDTH = 96, 48
+_CONTEXT_WIDTH, _WIDTH = 128, 48
 _LARGEST_VALUE, _LARGEST_LOG = 8.0, 3.0
 _PLAUSIBLE = 5.0  # spreads; an opinion further than that from the filters' counts less and less
 _NEVER = 2**30
@@ -36,7 +38,8 @@ class Summary(NamedTuple):
     frame: Standardised
     spans: Float[Tensor, "rows origins spans+1"]
     """Its standardised means over ever longer spans, and then 1 if it has a shape at all."""
-    filled: Float[Tensor, "rows origins 1"]
+    texture: Float[Tensor, "rows origins texture"]
+    """What means hide: the size of a step in each span, the extremes, and the share observed."""
 
 
 class MapInputs(NamedTuple):
@@ -63,7 +66,9 @@ class WindowMap(nn.Module):
         super().__init__()
         self.lookback, self.horizon = lookback, horizon
         self.context = nn.Sequential(
-            nn.Linear(_SPANS * (1 + panel) + 3 + static, _CONTEXT_WIDTH),
+            nn.Linear(_SPANS * (1 + panel) + 2 + _TEXTURE + static, _CONTEXT_WIDTH),
+            nn.SiLU(),
+            nn.Linear(_CONTEXT_WIDTH, _CONTEXT_WIDTH),
             nn.SiLU(),
             nn.Linear(_CONTEXT_WIDTH, 2 * _WIDTH),
         )
@@ -79,26 +84,33 @@ class WindowMap(nn.Module):
         """A history this short hasn't shown the filters that its season repeats."""
         return min(2 * periods[0], self.lookback // 2) if periods else 0
 
-    def _window(self, periods: Sequence[int]) -> int:
+    def window(self, periods: Sequence[int]) -> int:
+        """How many of the latest values it sums up."""
         length = max(_SHORTEST_WINDOW, 2 * self.horizon, *(2 * period for period in periods[:1]))
         return min(length, _LONGEST_WINDOW, self.lookback)
 
     def reach(self, periods: Sequence[int]) -> int:
         """How many of the latest values it reads."""
         lags = (p * (1 + back) + abs(offset) for p, back, offset in _lags(periods) if p != _NEVER)
-        return min(max(self._window(periods), *lags), self.lookback)
+        return min(max(self.window(periods), *lags), self.lookback)
 
     def summary(self, values: Trail, mask: Trail, ahead: Ahead, periods: Sequence[int]) -> Summary:
         like = self.typical_scale
-        back = torch.arange(self._window(periods), device=like.device)
+        back = torch.arange(self.window(periods), device=like.device)
         seen = mask.at(ahead.origins - back)[..., 0]
         frame = standardise(values.nearest(ahead.origins - back)[..., 0], seen).narrowed(like)
         edges = torch.tensor(_EDGES, device=back.device)
         inside = ((back[:, None] >= edges[:-1]) & (back[:, None] < edges[1:])).to(like.dtype)
         counts, varies = seen.to(inside) @ inside, ~frame.is_flat
-        spans = (frame.values * varies) @ inside / counts.clamp(min=1)
-        filled = seen.to(inside).mean(-1, keepdim=True)
-        return Summary(frame, torch.cat([spans, varies.to(spans)], -1), filled)
+        x = frame.values * varies
+        spans = x @ inside / counts.clamp(min=1)
+
+        pairs, longer = (seen[..., 1:] & seen[..., :-1]).to(x), inside[1:, _SINGLE_STEPS:]
+        changes, counts = ((x[..., 1:] - x[..., :-1]).abs() * pairs) @ longer, pairs @ longer
+        roughness = ((changes / counts.clamp(min=1) + _LEAST_ROUGHNESS).log() + 1) * (counts > 0)
+        extremes = squash(torch.stack([x.amax(-1), x.amin(-1)], -1))
+        texture = torch.cat([roughness, extremes, seen.to(x).mean(-1, keepdim=True)], -1)
+        return Summary(frame, torch.cat([spans, varies.to(spans)], -1), texture)
 
     def read(
         self,
@@ -114,7 +126,7 @@ class WindowMap(nn.Module):
         (_, shift, scale), like = summary.frame, self.typical_scale
         size = torch.cat([(scale / self.typical_scale).log(), squash(shift / scale)], -1)
         size = size.clamp(-_LARGEST_LOG, _LARGEST_LOG).to(like)
-        context = torch.cat([summary.spans[..., :-1], size, summary.filled, *others], -1)
+        context = torch.cat([summary.spans[..., :-1], size, summary.texture, *others], -1)
 
         period, back, offset = torch.tensor(_lags(periods), device=like.device).T
         steps, origins = ahead.steps[..., None], ahead.origins[..., None]

@@ -20,7 +20,6 @@ _VALUES_PER_ORIGIN = 16  # of history that a draw may scan
 _FEWEST_SCANS, _VALUES_PER_DRAW = 6, 2**17
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 0.3
 _SETTLED, _SETTLED_CYCLES = 640, 3
-_RECENCY = 0.6  # the exponent of a uniform draw; 1 would favour no time
 
 
 class Panel(NamedTuple):
@@ -128,6 +127,10 @@ class Sampler:
     """As for `Panel.borders`. Random groups of a panel's series must agree on it."""
     depth: float = 0.2
     """The newest share of a full window, in which origins have a history much like a forecast's."""
+    warm_up: int | None = None
+    """The steps of a long series before its first origin. None is a third of a window."""
+    recency: float = 0.6
+    """The exponent of a uniform draw of time. 1 favours no time, and less favours the newest."""
     shift: int = 0
     """The first steps of the horizon, which are never scored."""
     whole_horizon: bool = False
@@ -150,7 +153,8 @@ class Sampler:
         limit = border if part == "earlier" else end
         length = min(self.lookback, max(1, int((limit - start).max()) - 1))
         last = limit - 2 - self.shift
-        first = start + ((limit - start) // 3).clamp(max=length // 3)
+        warm_up = min(length // 3, self.warm_up or length)
+        first = start + ((limit - start) // 3).clamp(max=warm_up)
         if self.most_origins:
             first = first.maximum(end - self.horizon - 1 - (self.most_origins - 1) * self.stride)
         first = border - 1 if part == "held out" else first.minimum(last).maximum(start)
@@ -161,7 +165,7 @@ class Sampler:
         def uniform(*shape: int) -> Tensor:
             return torch.rand(shape, generator=generator).to(room.device)
 
-        reach = int(length * (self.depth if length == self.lookback else 2 / 3))
+        reach = int(length * self.depth) if length == self.lookback else length - warm_up
         width = panel.series.values.shape[1]
         needed = int((room / (reach + 1)).ceil().sum())
         scans = max(_FEWEST_SCANS // width, self.origins * _VALUES_PER_ORIGIN // (length * width))
@@ -171,10 +175,11 @@ class Sampler:
             room.device
         )
         first, last, limit = first[rows], last[rows], limit[rows]
-        ends = (first + reach + uniform(scans) ** _RECENCY * (last - first)).long().minimum(last)
+        ends = (first + reach + uniform(scans) ** self.recency * (last - first)).long()
+        ends = ends.minimum(last)
         choices = (ends - first).clamp(max=reach)[:, None] + 1
         count = max(1, self.origins // (scans * width))
-        origins = ends[:, None] - (choices * uniform(scans, count) ** (1 / _RECENCY)).long()
+        origins = ends[:, None] - (choices * uniform(scans, count) ** (1 / self.recency)).long()
         off_stride = (origins + 1 - panel.series.values.shape[-1]) % self.stride
         origins = (origins - off_stride)[..., None]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from koss_plugins._shapes import Float
-from koss_plugins.layers.window_map import MapInputs
+from koss_plugins._shapes import Bool, Float
+from koss_plugins.layers.window_map import MapInputs, WindowMap
 from koss_plugins.networks.filtering import FilterNetwork
 from koss_plugins.networks.rows import Rows, for_each_series
 from koss_plugins.training.origins import Draw, Panel, Part, Sampler
@@ -18,7 +18,8 @@ _FEWEST_VALUES, _SHORTEST_FIT = 500, 50
 _STEPS_PER_STEP, _VALUES_PER_STEP, _FEWEST_STEPS = 12, 40, 300
 _BATCH, _RATE, _WEIGHT_DECAY = 192, 0.012, 0.02
 _ORIGINS_PER_DRAW, _PANEL_WIDTH = 4096, 64
-_USES, _MOST_INPUTS = 6, 2**25  # of each example, and in all of them
+_USES, _MOST_INPUTS = 3, 2**25  # of each example, and in all of them
+_STRETCH, _RECENCY = 2048, 0.7  # the steps over which a window's origins are spread
 _NEWCOMER_EVERY = 6  # draws
 _LARGEST_WEIGHT = 50.0
 
@@ -41,6 +42,16 @@ def newcomers(network: FilterNetwork, sampler: Sampler) -> Sampler | None:
     """Draws histories as short as those of a new series."""
     length = network.window_map.newcomer(network.periods.values)
     return dataclasses.replace(sampler, lookback=length, depth=0.95) if length > 1 else None
+
+
+def _spread_out(network: FilterNetwork, sampler: Sampler) -> Sampler:
+    """The map runs no scan, so a long window costs little. Its origins then don't come in
+    clumps, and each has all the lags that a forecast will have."""
+    window_map, periods = network.window_map, network.periods.values
+    lookback, warm_up = window_map.reach(periods) + _STRETCH, window_map.window(periods) // 2
+    return dataclasses.replace(
+        sampler, lookback=lookback, depth=_STRETCH / lookback, warm_up=warm_up, recency=_RECENCY
+    )
 
 
 def _examples(network: FilterNetwork, draw: Draw) -> _Examples:
@@ -67,6 +78,7 @@ def _gather(
         sampler, origins=min(origins, _ORIGINS_PER_DRAW), width=width, whole_horizon=False
     )
     short, generator = newcomers(network, sampler), torch.Generator().manual_seed(0)
+    sampler = _spread_out(network, sampler)
     found: list[_Examples] = []
     for number in range(math.ceil(origins / sampler.origins) + 1):
         source = short if short and number % _NEWCOMER_EVERY == 1 else sampler
@@ -76,6 +88,17 @@ def _gather(
             found.append(_examples(network, draw))
     examples = _Examples._make(map(torch.cat, zip(*found, strict=True))) if found else None
     return examples if examples and len(examples.weight) else None
+
+
+@torch.no_grad()
+def _reset(learner: WindowMap, is_used: Bool[Tensor, " features"]) -> None:
+    """A lag that the training part is too short for must have no effect once it comes in reach."""
+    for layer in learner.modules():
+        if isinstance(layer, nn.Linear):
+            layer.reset_parameters()
+    learner.inputs.weight.mul_(is_used)
+    learner.outputs.weight.zero_()
+    learner.outputs.bias.zero_()
 
 
 def fit_window_map(
@@ -89,9 +112,8 @@ def fit_window_map(
     context, features, target, weight = examples
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(0)  # every process of a distributed fit must agree
-        for layer in learner.modules() if afresh else ():
-            if isinstance(layer, nn.Linear):
-                layer.reset_parameters()
+        if afresh:
+            _reset(learner, is_used=(features != 0).flatten(0, 1).any(0))
         optimizer = torch.optim.AdamW(learner.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
         for step, chosen in enumerate(torch.randint(len(target), (steps, _BATCH))):
             rate = _RATE * (1 if afresh else 0.4) * min((step + 1) / 30, 1 - step / steps)

@@ -67,8 +67,8 @@ def test_a_distribution_under_a_scaler_and_a_point_validation_loss(cls):
 
 def test_quantiles_never_cross():
     result = backtest(panel(), loss=losses.MQLoss(quantiles=[0.9, 0.1, 0.5]), max_steps=1)
-    assert (result["forecast-lo-80.0"] <= result["forecast-median"]).all()
-    assert (result["forecast-median"] <= result["forecast-hi-80.0"]).all()
+    assert (result["forecast-lo-80"] <= result["forecast-median"]).all()
+    assert (result["forecast-median"] <= result["forecast-hi-80"]).all()
 
 
 def test_implicit_quantiles(cls):

@@ -33,6 +33,20 @@ def test_what_lies_under_the_mask_changes_nothing(cls, settings):
     assert all(forecast.equals(forecasts[0]) for forecast in forecasts)
 
 
+@pytest.mark.parametrize("lookback", [None, 48])
+@pytest.mark.parametrize("scaler", [None, "standard"])
+def test_a_blank_price_on_a_masked_row_is_not_taken_for_0(lookback, scaler):
+    random = np.random.default_rng(0)
+    price, deal = random.uniform(9, 11, (1, 300)), random.random((1, 300)) < 0.3
+    y = 100 - 5 * price + 10 * deal + 0.1 * random.normal(size=(1, 300))
+    frame = long_frame(y=y, price=price, deal=1.0 * deal, available_mask=np.ones((1, 300)))
+    frame.loc[296, ["y", "price", "deal", "available_mask"]] = np.nan, np.nan, 0, 0
+    settings = {"futr_exog_list": ["price", "deal"], "input_size": lookback, "max_steps": 0}
+    forecaster = NeuralForecast([model(**settings)], freq=1, local_scaler_type=scaler)
+    found = forecaster.cross_validation(frame, n_windows=1).set_index("ds")["forecast"]
+    assert 44 < found[296] < 56  # what the prices that were seen give, without a deal
+
+
 def test_gaps_are_bridged(cls):
     result = backtest(with_gaps(panel(), np.nan), cls, max_steps=100).dropna(subset="y")
     assert mae(result) < 0.11  # 0.08 is the noise
