@@ -27,11 +27,12 @@ def _write_program(module: WindowForm, path: Path, layout: str) -> Run:
 
 
 def _write_torchscript(module: WindowForm, path: Path, layout: str) -> Run:
-    if not hasattr(torch.jit, "trace"):
+    jit: Any = torch.jit
+    if not hasattr(jit, "trace"):
         raise ValueError(f"torch {torch.__version__} has no TorchScript; export to .pt2 or .onnx")
-    traced = torch.jit.trace(module, module.example(), check_trace=False)
-    torch.jit.save(traced, path, _extra_files={LAYOUT_KEY: layout})
-    return torch.jit.load(path)
+    traced = jit.trace(module, module.example(), check_trace=False)
+    jit.save(traced, path, _extra_files={LAYOUT_KEY: layout})
+    return jit.load(path)
 
 
 def _median_by_sorting(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:

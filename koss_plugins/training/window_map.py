@@ -113,7 +113,7 @@ def fit_window_map(
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(0)  # every process of a distributed fit must agree
         if afresh:
-            _reset(learner, is_used=(features != 0).flatten(0, 1).any(0))
+            _reset(learner, is_used=(features != 0)[weight > 0].any(0))
         optimizer = torch.optim.AdamW(learner.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
         for step, chosen in enumerate(torch.randint(len(target), (steps, _BATCH))):
             rate = _RATE * (1 if afresh else 0.4) * min((step + 1) / 30, 1 - step / steps)
