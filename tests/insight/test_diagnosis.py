@@ -55,8 +55,11 @@ def unchecked(monkeypatch):
 
 @pytest.mark.usefixtures("unchecked")
 def test_a_long_fit_on_a_short_series_overfits():
-    y, settings = wave(24.0, 0.5, series=1)[:, :330], {"held_out": 150, "learning_rate": 0.02}
-    settings |= {"cls": TimePro, "lags": 48}
+    """Its noise happens to repeat itself in the training part, and never again."""
+    noise = 0.5 * np.random.default_rng(0).normal(size=330)
+    noise[:180] = np.resize(noise[:41], 180)
+    y, settings = wave(24.0, 0, series=1)[:, :330] + noise, {"held_out": 150, "learning_rate": 0.02}
+    settings |= {"cls": TimePro, "lags": 48, "periods": (24,)}
     signs, error = diagnosed(y, max_steps=200, **settings)
     assert "Lower max_steps" in signs["overfitting"]
     signs, mended = diagnosed(y, max_steps=0, **settings)
