@@ -12,6 +12,7 @@ from neuralforecast.tsdataset import TimeSeriesDataModule
 from ray import tune
 from torch import Tensor
 
+from koss_plugins.adapters.neuralforecast.data_checks import rows_ahead
 from koss_plugins.adapters.neuralforecast.training import training_values
 from koss_plugins.tuning.judging import Origins, pooled
 
@@ -41,9 +42,8 @@ def without_test_part(dataset: Any, test_size: int) -> Any:
     """
     if not test_size:
         return dataset
-    blanked, ends = copy.copy(dataset), torch.as_tensor(dataset.indptr).long()
-    to_end = ends[1:].repeat_interleave(ends.diff()) - torch.arange(int(ends[-1]))
-    blanked.temporal = dataset.temporal.masked_fill(to_end[:, None] <= test_size, 0)
+    blanked = copy.copy(dataset)
+    blanked.temporal = dataset.temporal.masked_fill(rows_ahead(dataset, test_size)[:, None], 0)
     return blanked
 
 

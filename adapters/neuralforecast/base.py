@@ -18,7 +18,12 @@ from koss_plugins.adapters.neuralforecast.caller import (
     calling_forecaster,
     with_unscaled_controls,
 )
-from koss_plugins.adapters.neuralforecast.data_checks import check_histories, check_values
+from koss_plugins.adapters.neuralforecast.data_checks import (
+    check_histories,
+    check_scalers,
+    check_targets,
+    check_values,
+)
 from koss_plugins.adapters.neuralforecast.gaps import (
     mend_conformity_scores,
     unscored,
@@ -97,19 +102,22 @@ class NeuralForecastAdapter(Checksummed, BatchTranslator):
         given = self._given["inference_windows_batch_size"]
         self.inference_windows_batch_size = given or inference_windows(series)
 
-    def _as_given(self, dataset: Any) -> Any:
-        """Undo what the host did to gaps and to control columns."""
+    def _as_given(self, dataset: Any, ahead: int) -> Any:
+        """Undo what the host did to gaps and controls. The last `ahead` rows may be blank."""
         if isinstance(dataset, TimeSeriesDataset):
+            check_scalers(calling_forecaster())
+            check_targets(dataset, ahead)
             dataset = with_gaps_marked(dataset, self.hist_exog_list + self.futr_exog_list)
         return with_unscaled_controls(dataset, self.network_config.control_columns)
 
     def fit(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().fit(self._as_given(dataset), *args, **kwargs)
+        return super().fit(self._as_given(dataset, 0), *args, **kwargs)
 
     def predict(
         self, dataset: Any, test_size: Any = None, step_size: int = 1, *args: Any, **kwargs: Any
     ) -> Any:
-        forecasts = super().predict(self._as_given(dataset), test_size, step_size, *args, **kwargs)
+        given = self._as_given(dataset, self.test_size)
+        forecasts = super().predict(given, test_size, step_size, *args, **kwargs)
         if (forecaster := calling_forecaster()) is None:
             return forecasts
         if forecaster._add_level:  # this backtest will size conformal intervals

@@ -6,6 +6,7 @@ The host hides names and dates from a model, so errors point at a series by its 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,6 +52,32 @@ def check_values(
 
     for name, bad, rule in control_faults(config, column):
         _refuse_any(observed & bad, column(name), dataset, name, rule)
+
+
+def rows_ahead(dataset: Any, test_size: int) -> Tensor:
+    """Which rows are among the last `test_size` of their series."""
+    ends = torch.as_tensor(dataset.indptr).long()
+    return ends[1:].repeat_interleave(ends.diff()) - torch.arange(int(ends[-1])) <= test_size
+
+
+def check_targets(dataset: Any, test_size: int) -> None:
+    """A `NeuralForecast` refuses a NaN on an observed row, but a model may be used without one."""
+    name, target = dataset.temporal_cols[dataset.y_idx], dataset.temporal[:, dataset.y_idx]
+    if target.isnan().any():
+        is_blank = target.isnan() & is_observed(dataset) & ~rows_ahead(dataset, test_size)
+        _refuse_any(is_blank, target, dataset, name, "set available_mask=0 there")
+
+
+def check_scalers(forecaster: Any) -> None:
+    """The host turns all values of a series into 0 if its scaler saw none, and forecasts NaN."""
+    if forecaster is None or not forecaster.local_scaler_type:
+        return
+    is_unscaled = np.isnan(forecaster.scalers_[forecaster.target_col].stats_).any(1)
+    if is_unscaled.any():
+        raise ValueError(
+            f"{_series(int(is_unscaled.argmax()))} has no observation in the part that "
+            "local_scaler_type is fitted on; leave it out, as these models need no scaler"
+        )
 
 
 def check_histories(dataset: Any, ahead: int) -> None:

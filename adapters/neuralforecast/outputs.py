@@ -96,7 +96,8 @@ def distribution_parameters(
     mean, first = unit * (softplus(location / unit, beta=4) + 1e-3), softplus(output[0])
     scale, zero = mean / _SOFTPLUS_OF_0, torch.zeros_like(mean)
     if family == "Tweedie":
-        mean = (mean / 2 * first.clamp(max=_LARGEST_LOG).exp()).clamp(min=_LEAST_MEAN)
+        least = _LEAST_MEAN if is_mean else 1.0  # formats 1 to 3 never trained below that
+        mean = (mean / 2 * first.clamp(max=_LARGEST_LOG).exp()).clamp(min=least)
         return loss.scale_decouple((_before_softplus(mean), *output[1:]), zero, 1 + zero)
     if family == "NBMM":
         means = (first * scale[..., None]).clamp(min=_LEAST_MEAN)

@@ -107,6 +107,8 @@ def test_the_first_output_multiplies_a_mean_of_counts(level):
     tweedie = losses.DistributionLoss("Tweedie", rho=1.5)
     log_mean, _ = distribution_parameters(tweedie.domain_map(raw), location, unit, tweedie)
     np.testing.assert_allclose(log_mean.exp(), level * (1 + raw.exp()) / 2, rtol=1e-3)
+    earlier, _ = distribution_parameters(tweedie.domain_map(raw), location, unit, tweedie, False)
+    np.testing.assert_allclose(earlier, log_mean.clamp(min=0), atol=1e-5)
 
     mixture = losses.NBMM(n_components=1)
     output = mixture.domain_map(torch.cat([raw, 0 * raw], -1))

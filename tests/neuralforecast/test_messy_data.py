@@ -5,6 +5,7 @@ import pytest
 from neuralforecast import NeuralForecast
 from neuralforecast.losses.pytorch import DistributionLoss
 from neuralforecast.models import NLinear
+from neuralforecast.tsdataset import TimeSeriesDataset
 from neuralforecast.utils import PredictionIntervals
 
 from koss_plugins import prepare_frame
@@ -45,6 +46,23 @@ def test_a_blank_price_on_a_masked_row_is_not_taken_for_0(lookback, scaler):
     forecaster = NeuralForecast([model(**settings)], freq=1, local_scaler_type=scaler)
     found = forecaster.cross_validation(frame, n_windows=1).set_index("ds")["forecast"]
     assert 44 < found[296] < 56  # what the prices that were seen give, without a deal
+
+
+@pytest.mark.parametrize("scaler", ["standard", "robust", "robust-iqr", "minmax", "boxcox"])
+def test_a_series_that_the_hosts_scaler_never_saw_is_refused(scaler):
+    frame = panel().assign(y=lambda x: x["y"] + 5)
+    frame["available_mask"] = 1.0 - ((frame["unique_id"] == 1) & (frame["ds"] < 285))
+    forecaster = NeuralForecast([model(max_steps=0)], freq=1, local_scaler_type=scaler)
+    with pytest.raises(ValueError, match=r"position 1 .* no observation .* local_scaler_type"):
+        forecaster.cross_validation(frame, n_windows=4, step_size=H)
+
+
+def test_a_model_by_itself_refuses_a_nan_that_is_not_masked():
+    frame = panel()
+    dataset = TimeSeriesDataset.from_df(frame.assign(y=frame["y"].where(frame["ds"] != 200)))[0]
+    for call in (model().fit, model().predict):
+        with pytest.raises(ValueError, match=r"nan in row 200 .* available_mask=0"):
+            call(dataset)
 
 
 def test_gaps_are_bridged(cls):
