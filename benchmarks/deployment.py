@@ -67,7 +67,7 @@ def compare(label: str, forecaster: NeuralForecast, steps: dict[str, Step]) -> l
 def main() -> None:
     parser = options_parser(__doc__, "deployment")
     parser.add_argument("--models", nargs="+", default=list(WIDTHS), choices=WIDTHS)
-    parser.add_argument("--formats", nargs="*", default=[".onnx", ".pt2", ".pt"])
+    parser.add_argument("--formats", nargs="*", default=[".onnx", ".pt2"], help="or .pt")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     silence_hosts()
