@@ -1,7 +1,7 @@
 """What holds for any weights. Examples are seeded."""
 
 import multiprocessing
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -138,10 +138,8 @@ def test_concurrent_callers_agree(torch_threads):
     assert all(torch.equal(result, results[0]) for result in results)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
-def test_kernels_run_in_a_forked_data_loader(torch_threads):
-    torch_threads(2)
+def run_in_a_forked_data_loader():
+    torch.set_num_threads(2)
     run, tensors = kalman_case(9, 50, 40)
     expected = run("auto", **tensors)[0]
     loader = torch.utils.data.DataLoader(
@@ -152,3 +150,10 @@ def test_kernels_run_in_a_forked_data_loader(torch_threads):
         timeout=60,
     )
     assert torch.equal(next(iter(loader)), expected)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+def test_kernels_run_in_a_forked_data_loader():
+    """From a fresh process: where other tests have run Ray, its library can crash in a fork."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        fresh.submit(run_in_a_forked_data_loader).result()
